@@ -1,0 +1,3 @@
+from mpiprof.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,87 @@
+"""Picks the command, and turns errors into messages."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+
+from mpiprof import __version__
+from mpiprof.errors import MpiprofError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+# Each is a module of this package with EXAMPLES, add_arguments(parser) and execute(arguments) -> exit status.
+COMMANDS = {
+    "run": "launch a job, record it, gather its ranks and summarise (the default)",
+    "gather": "rebuild a run's outputs from its raw files",
+    "merge": "make a run from traces recorded without mpiprof",
+    "export": "write a run for Perfetto, Chrome or nvvp, or as one file to send",
+    "report": "summarise a run and write report.html",
+    "view": "open a run's timeline in Perfetto",
+    "query": "run SQL on a run's tables",
+    "status": "show where each rank of a job is, and who waits for whom",
+    "capture": "start the tracer in a running job",
+    "diff": "say what changed between two runs",
+    "scale": "run a job at several sizes and give its scaling efficiency",
+    "doctor": "check whether profiling will work here",
+}
+USAGE_ERROR = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise MpiprofError(f"{message}.", f"See `{self.prog} --help`.")
+
+
+def main(argv: list[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    try:
+        status = _dispatch(words)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # Or Python's own flush at exit would fail once more.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (MpiprofError, OSError) as error:
+        print(f"mpiprof: {error}", file=sys.stderr)
+        return USAGE_ERROR
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _dispatch(words: list[str]) -> int:
+    if not words:
+        raise MpiprofError("nothing to do.", "Try `mpiprof -np 2 SCRIPT.py`, or see `mpiprof --help`.")
+    if words[0] in ("-h", "--help", "--version"):
+        print(f"mpiprof {__version__}" if words[0] == "--version" else _overview())
+        return 0
+    name, rest = (words[0], words[1:]) if words[0] in COMMANDS else ("run", words)
+    command = importlib.import_module(f"mpiprof.cli.{name}")
+    parser = _Parser(
+        prog=f"mpiprof {name}",
+        description=COMMANDS[name],
+        epilog=f"examples:\n{command.EXAMPLES}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    command.add_arguments(parser)
+    status: int = command.execute(parser.parse_args(rest))
+    return status
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "usage: mpiprof -np N [options] SCRIPT.py|COMMAND [its arguments]\n"
+        "       mpiprof [options] -- mpiexec|mpirun|horovodrun|srun|torchrun ...\n"
+        "       mpiprof COMMAND ...\n\n"
+        "Profile a multi-GPU MPI job: one timeline of all ranks, and which rank holds the others up.\n\n"
+        f"commands:\n{commands}\n\n"
+        "`mpiprof COMMAND --help` gives a command's options and examples; `mpiprof --version` the version."
+    )

@@ -1,0 +1,1 @@
+"""Checks whether profiling will work on this machine."""

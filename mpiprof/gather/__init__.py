@@ -1,0 +1,1 @@
+"""From raw files to the tables and outputs of a run."""

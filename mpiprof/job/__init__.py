@@ -1,0 +1,1 @@
+"""Plans a job, starts it and waits for it."""

@@ -1,0 +1,1 @@
+"""From a description of a job to its launcher's command line."""

@@ -1,0 +1,1 @@
+"""Looks at a job that is still running, and asks things of it."""

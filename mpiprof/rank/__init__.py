@@ -1,0 +1,1 @@
+"""The supervisor that runs in place of each rank."""

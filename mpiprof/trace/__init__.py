@@ -1,0 +1,1 @@
+"""The tables, the clocks and the run directory."""

@@ -1,0 +1,75 @@
+"""Gives every event the step that it belongs to."""
+
+from dataclasses import replace
+
+import polars as pl
+
+from mpiprof.trace.tables import GPU_KINDS, Trace
+
+STEP_TRACK = "steps"
+
+
+def with_steps(trace: Trace) -> Trace:
+    """`trace` in time order with `step` filled in. Its step events must already have theirs."""
+    events = trace.events.sort("start_ns", "dur_ns", descending=[False, True], maintain_order=True)
+    is_step = pl.col("kind") == "step"
+    steps = events.filter(is_step)
+    if steps.is_empty():
+        steps = _steps_from_ranges(events)
+        events = pl.concat([steps, events]).sort("start_ns", maintain_order=True) if len(steps) else events
+    exchanges = trace.exchanges.sort("start_ns", maintain_order=True)
+    if steps.is_empty():
+        return replace(trace, events=events, exchanges=exchanges)
+
+    own_step = pl.when(is_step).then("step").otherwise(_step_at(_launch_times(events), steps))
+    events = events.with_columns(step=own_step)
+    gpu_steps = events.filter(pl.col("kind").is_in(GPU_KINDS)).unique(["track", "start_ns"])
+    exchanges = exchanges.drop("step").join(
+        gpu_steps.select("track", "start_ns", "step"), on=["track", "start_ns"], how="left", maintain_order="left"
+    )
+    host_step = _step_at(exchanges["start_ns"], steps)
+    exchanges = exchanges.with_columns(step=pl.when(pl.col("kind").is_in(GPU_KINDS)).then("step").otherwise(host_step))
+    return replace(trace, events=events, exchanges=exchanges)
+
+
+def count_steps(events: pl.DataFrame) -> int:
+    return int(events.filter(pl.col("kind") == "step")["count"].fill_null(1).sum())
+
+
+def _steps_from_ranges(events: pl.DataFrame) -> pl.DataFrame:
+    """The last resort: NVTX ranges named `step`, with or without a number, if they repeat."""
+    ranges = events.filter(pl.col("kind") == "nvtx", pl.col("dur_ns") > 0).filter(
+        pl.col("name").str.contains(r"(?i)^step[ _#:-]*\d*$")
+    )
+    earlier_end = (pl.col("start_ns") + pl.col("dur_ns")).cum_max().shift()
+    outermost = ranges.filter((pl.col("start_ns") >= earlier_end).fill_null(True))
+    if len(outermost) < 2:
+        return events.clear()
+    number = pl.int_range(1, pl.len() + 1, dtype=pl.Int32)
+    return outermost.with_columns(
+        kind=pl.lit("step"),
+        name=pl.format("step {}", number),
+        step=number,
+        track=pl.lit(STEP_TRACK),
+        domain=pl.lit(None, pl.String),
+    )
+
+
+def _launch_times(events: pl.DataFrame) -> pl.Series:
+    """Each event's start, but for GPU work that of the call that launched it."""
+    on_gpu = pl.col("kind").is_in(GPU_KINDS)
+    launches = events.filter(~on_gpu, pl.col("correlation").is_not_null())
+    if launches.is_empty():
+        return events["start_ns"]
+    launched = launches.group_by("correlation").agg(launch_ns=pl.col("start_ns").min())
+    joined = events.select("kind", "correlation", "start_ns").join(
+        launched, on="correlation", how="left", maintain_order="left"
+    )
+    return joined.select(pl.coalesce(pl.when(on_gpu).then("launch_ns"), "start_ns")).to_series()
+
+
+def _step_at(times_ns: pl.Series, steps: pl.DataFrame) -> pl.Expr:
+    latest = (steps["start_ns"].search_sorted(times_ns, side="right").cast(pl.Int64) - 1).clip(0)
+    start, duration = steps["start_ns"].gather(latest), steps["dur_ns"].gather(latest)
+    inside = (times_ns >= start) & (times_ns < start + duration + steps["unfinished"].gather(latest).cast(pl.Int64))
+    return pl.when(pl.lit(inside)).then(pl.lit(steps["step"].gather(latest)))

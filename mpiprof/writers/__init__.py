@@ -1,0 +1,1 @@
+"""From a run's tables to files and text for people."""
