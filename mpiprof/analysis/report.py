@@ -1,0 +1,185 @@
+"""The whole result of an analysis. It encodes to `report --json`; None stands for what the run does not tell."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from mpiprof.trace.manifest import Clock
+
+STRAGGLER = "straggler"
+
+
+class Finding(msgspec.Struct, frozen=True, kw_only=True):
+    """One thing that slows the job. `message` and `remedy` are whole sentences, and may quote users' text."""
+
+    kind: str
+    rank: int | None = None  # None for the whole job, a whole host, or a straggler that rotates
+    cause: str | None = None  # a straggler's: compute, input, gc, io, cpu_contention, gpu_throttle or unknown
+    cost_fraction: float | None = None  # of the steps' wall time, or the run's, that a fix would save
+    message: str
+    remedy: str | None = None
+    evidence: dict[str, Any] = {}
+
+
+class StepTime(msgspec.Struct, frozen=True, kw_only=True):
+    """Of the measured steps: those that finished, without warm-up and those that mpiprof's own time touched."""
+
+    count: int
+    mean_ns: int
+    median_ns: int
+    p95_ns: int
+    min_ns: int
+    max_ns: int
+
+
+class Breakdown(msgspec.Struct, frozen=True, kw_only=True):
+    """Where the measured time went, summed over it. The five parts sum to `total_ns`."""
+
+    total_ns: int
+    input_ns: int
+    compute_ns: int
+    communication_ns: int  # transfer that no compute hid
+    waiting_ns: int  # blocked until another rank arrived
+    other_ns: int  # garbage collection, and the GPU's idle time
+
+
+class GpuFigures(msgspec.Struct, frozen=True, kw_only=True):
+    """From the first piece of GPU work in each tracer window to the last. Overlapping work counts once."""
+
+    span_ns: int
+    busy_ns: int
+    idle_ns: int | None  # None where the tracer dropped events: a gap may not have been idle
+    compute_ns: int
+    communication_ns: int  # NCCL's kernels
+    overlap_ns: int  # NCCL's kernels beside compute
+    copy_ns: int
+    copy_bytes: int
+    kernels: int
+
+
+class RankReport(msgspec.Struct, frozen=True, kw_only=True):
+    rank: int
+    host: str | None = None
+    gpu: str | None = None
+    gpu_index: str | None = None
+    gpu_name: str | None = None
+    cpus: list[int] = []
+    exit_code: int | None = None
+    failure: str | None = None
+    steps: int = 0
+    dropped_events: int = 0
+    losses: dict[str, int] = {}
+    clock: Clock = Clock()
+    real_ns: int | None = None
+    user_ns: int | None = None
+    system_ns: int | None = None
+    peak_memory_bytes: int | None = None
+    events: int = 0
+    mpi_calls: int = 0
+    mpi_ns: int | None = None  # over the whole run, without MPI_Init and MPI_Finalize
+    profiler_ns: int = 0  # mpiprof's own time: starting, stopping and saving a tracer
+    unfinished_call: str | None = None  # the innermost call or range that was still open at the end
+    step_time: StepTime | None = None
+    breakdown: Breakdown | None = None
+    caused_wait_ns: int | None = None  # how long the other ranks waited for this one, on average over them
+    gpu_figures: GpuFigures | None = None
+
+
+class HeatMap(msgspec.Struct, frozen=True, kw_only=True):
+    """Ranks by steps, as `[row][column]`. In a large run a row or a column stands for several.
+
+    A cell is the mean over its steps, for the rank among its ranks that waited least.
+    """
+
+    ranks: list[tuple[int, int]]  # the first and last rank of each row
+    steps: list[tuple[int, int]]  # the first and last step of each column
+    measured: list[bool]  # for each column: False if it has only warm-up and steps that mpiprof's own time touched
+    step_ns: list[list[int | None]]
+    waiting_ns: list[list[int | None]]
+
+
+class Efficiency(msgspec.Struct, frozen=True, kw_only=True):
+    """As the POP project defines them, from 0 to 1. Useful time is that outside communication and waiting."""
+
+    load_balance: float  # mean useful time / greatest useful time
+    communication: float  # greatest useful time / elapsed time
+    parallel: float  # their product
+
+
+class Bandwidth(msgspec.Struct, frozen=True, kw_only=True):
+    """One operation at sizes from `min_bytes` to `max_bytes`. Each rank's side of it counts as a call."""
+
+    name: str
+    min_bytes: int
+    max_bytes: int
+    calls: int
+    bytes: int
+    transfer_ns: int  # without the wait for other ranks
+    bytes_per_second: float | None
+
+
+class Matrix(msgspec.Struct, frozen=True, kw_only=True):
+    """Point-to-point messages, as `[sender][receiver]`. In a large run a row or a column stands for several ranks."""
+
+    ranks: list[tuple[int, int]]  # the first and last rank of each row, and of each column
+    bytes: list[list[int]]
+    messages: list[list[int]]
+
+
+class NamedTime(msgspec.Struct, frozen=True, kw_only=True):
+    """All events of one kind and name, over all ranks and the whole run. A range includes those inside it."""
+
+    kind: str
+    name: str
+    calls: int
+    total_ns: int
+    bytes: int | None = None
+    slowest_rank: int  # the rank that spent longest in it
+    slowest_rank_ns: int
+
+
+class Matching(msgspec.Struct, frozen=True, kw_only=True):
+    """Counts of ranks' sides of messages and collectives."""
+
+    matched: int = 0
+    unmatched_collectives: int = 0
+    unmatched_sends: int = 0
+    unmatched_receives: int = 0
+
+
+class TracerEffect(msgspec.Struct, frozen=True, kw_only=True):
+    """Median step time with the heavy tracer on and off."""
+
+    steps_inside: int
+    steps_outside: int
+    inside_ns: int
+    outside_ns: int
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    ranks: list[RankReport] = []
+    findings: list[Finding] = []  # largest first
+    verdict: str = ""  # a sentence or two to lead with: the first finding's message, or why there is none
+    size: int = 0
+    exit_code: int | None = None
+    first_failed_rank: int | None = None
+    missing_ranks: dict[int, str] = {}
+    warnings: list[str] = []  # the run's, the ranks' and the analysis's, each once
+    wall_ns: int | None = None  # from the first event of any rank to the last
+    basis: str = "run"  # what breakdowns and costs are shares of: the measured "steps", or the "run" if there are none
+    measured_steps: list[tuple[int, int]] = []  # the first and last of each unbroken stretch
+    step_time: StepTime | None = None  # of each step's mean over the ranks
+    breakdown: Breakdown | None = None  # the mean over the ranks
+    tracer_effect: TracerEffect | None = None
+    heat_map: HeatMap | None = None
+    efficiency: Efficiency | None = None
+    matching: Matching = Matching()
+    bandwidth: list[Bandwidth] = []
+    matrix: Matrix | None = None
+    top_mpi: list[NamedTime] = []  # each list is longest first, and at most 20 long
+    top_ranges: list[NamedTime] = []
+    top_ops: list[NamedTime] = []
+    top_kernels: list[NamedTime] = []
+    top_copies: list[NamedTime] = []
