@@ -1,0 +1,32 @@
+"""Exchanges from the events of collectives.
+
+A window of a trace seldom says which of a communicator's collectives an event is. Such rows have a `comm` and no
+`seq`; `gather.matching` numbers them where the ranks' traces prove to agree.
+"""
+
+import polars as pl
+
+from mpiprof.trace.tables import EXCHANGES, conform
+
+# The `comm` of collectives whose file does not name their communicator.
+UNNAMED_NCCL = "nccl"
+UNNAMED_GLOO = "gloo"
+
+
+def is_nccl() -> pl.Expr:
+    return (pl.col("kind") == "kernel") & pl.col("name").str.contains(r"(?i)^(void )?(nccl|rccl|msccl)")
+
+
+def nccl_exchanges(events: pl.DataFrame) -> pl.DataFrame:
+    return blocking(events.filter(is_nccl()).with_columns(pl.col("comm").fill_null(UNNAMED_NCCL)))
+
+
+def blocking(events: pl.DataFrame) -> pl.DataFrame:
+    """A row for each of `events`, which are collectives that begin and complete in one event."""
+    rows = events.with_columns(
+        role=pl.lit("collective"),
+        wait_start_ns="start_ns",
+        wait_track="track",
+        end_ns=pl.when(~pl.col("unfinished")).then(pl.col("start_ns") + pl.col("dur_ns")),
+    )
+    return conform(rows, EXCHANGES)

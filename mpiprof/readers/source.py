@@ -1,0 +1,54 @@
+"""What a reader returns: one process's trace, and what its file says of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import polars as pl
+
+from mpiprof.errors import MpiprofError
+from mpiprof.trace.tables import Trace
+
+NO_STEPS = "The trace has no step markers, so there are no step figures."
+NO_GPU_EVENTS = (
+    "THE TRACE HAS NO GPU EVENTS, although the process had a GPU: its use is unknown, not zero. "
+    "Look in the job's log for CUPTI errors, such as a missing libcupti or a second profiler."
+)
+_YEAR_2001_NS = 10**18
+
+
+class NotATrace(MpiprofError):
+    """The file cannot be put on a timeline. The message gives the reason; callers add the file's name."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """`trace` is on the file's own clock. Whatever the file does not state is None."""
+
+    trace: Trace = field(default_factory=Trace)
+    rank: int | None = None
+    size: int | None = None
+    host: str | None = None
+    pid: int | None = None
+    gpu: str | None = None  # UUIDs, with commas between several
+    gpu_index: str | None = None
+    gpu_name: str | None = None
+    origin_unix_ns: int | None = None  # the wall clock at the file's time 0; so 0 where its times are Unix times
+
+    def without_steps(self) -> Source:
+        """For a caller that has steps of its own: leaves out the file's, and the warning that it has none."""
+        events = self.trace.events.filter(pl.col("kind") != "step")
+        warnings = tuple(warning for warning in self.trace.warnings if not warning.startswith(NO_STEPS))
+        return replace(self, trace=replace(self.trace, events=events, warnings=warnings))
+
+
+def unix_origin(events: pl.DataFrame, stated_ns: int | None = None) -> int | None:
+    """`origin_unix_ns` for `events`. No other clock reaches the size of a Unix time: that takes 31 years."""
+    if events.select((pl.col("start_ns").median() > _YEAR_2001_NS).fill_null(False)).item():
+        return 0
+    return stated_ns if stated_ns and 0 < stated_ns < 1 << 62 else None
+
+
+def integer_arg(key: str) -> pl.Expr:
+    """A whole number in `args`, quoted or not. `key` is a pattern. Ten times as fast as parsing the JSON."""
+    return pl.col("args").str.extract(rf'"{key}":\s*"?(-?\d+)').cast(pl.Int64, strict=False)
