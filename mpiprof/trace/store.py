@@ -47,15 +47,27 @@ def write_rank(run_dir: Path, info: RankInfo, trace: Trace) -> RankInfo:
 class StoredRun:
     """A gathered run. Events and exchanges come in rank order, then in order of `start_ns`."""
 
-    directory: Path
+    directory: Path  # for a bundle, a temporary one
     manifest: Manifest
+    bundle: Path | None = None
+    damage: tuple[str, ...] = ()  # what `open_run` had to leave out; also among the manifest's warnings
+    unreadable: frozenset[tuple[str, int]] = frozenset()  # the same by table and rank
+
+    @property
+    def path(self) -> Path:
+        """What the user knows the run as."""
+        return self.bundle or self.directory
 
     @property
     def ranks(self) -> list[int]:
         return [info.rank for info in self.manifest.ranks]
 
+    def paths(self, table: str, ranks: Iterable[int] | None = None) -> list[Path]:
+        wanted = self.ranks if ranks is None else ranks
+        return [table_path(self.directory, table, rank) for rank in wanted if (table, rank) not in self.unreadable]
+
     def scan(self, table: str, ranks: Iterable[int] | None = None) -> pl.LazyFrame:
-        paths = [table_path(self.directory, table, rank) for rank in (self.ranks if ranks is None else ranks)]
+        paths = self.paths(table, ranks)
         if not paths:
             return pl.LazyFrame(schema=TABLES[table])
         return pl.scan_parquet(paths, glob=False, hive_partitioning=False)

@@ -1,0 +1,162 @@
+"""One rank as Perfetto's packets. Field numbers are those of protos/perfetto/trace in Perfetto's source."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import polars as pl
+
+from mpiprof.writers import wire
+from mpiprof.writers.arrows import Ends, find_arrows
+from mpiprof.writers.excerpt import RankTables
+from mpiprof.writers.layout import assign_lanes, coded, counter_title, rank_title
+from mpiprof.writers.wire import FIXED64, NESTED, VARINT, Array, Piece, Text, field, tag
+
+ARGUMENTS = (
+    *("bytes", "peer", "tag", "root", "comm", "reduction", "step", "count", "busy_ns"),
+    *("domain", "correlation", "device", "stream", "unfinished"),
+)
+_JSON = "args"
+_ARGUMENT_IDS = {name: index + 1 for index, name in enumerate([*ARGUMENTS, _JSON])}
+_BATCH = 1 << 15  # Small enough for the processor's cache.
+
+_PACKET = 1  # in Trace
+_TIMESTAMP, _SEQUENCE, _EVENT, _INTERNED, _FLAGS, _DESCRIPTOR = 8, 10, 11, 12, 13, 60  # in TracePacket
+_STATE_CLEARED = 1
+_CATEGORY, _ANNOTATION, _TYPE, _NAME, _TRACK, _DOUBLE, _FLOW = 3, 4, 9, 10, 11, 44, 47  # in TrackEvent
+_BEGIN, _END, _INSTANT, _COUNTER = 1, 2, 3, 4
+_KEY, _BOOL, _INT, _JSON_TEXT, _STRING = 1, 2, 4, 9, 17  # in DebugAnnotation
+_CATEGORIES, _NAMES, _KEYS, _STRINGS = 1, 2, 3, 29  # in InternedData
+_UUID, _TITLE, _PROCESS, _PARENT, _IS_COUNTER = 1, 2, 3, 5, 8  # in TrackDescriptor
+_POSITION, _PROCESS_ORDERING = 12, 19
+_EXPLICIT_PROCESSES = 1
+_PID, _PROCESS_NAME = 1, 6  # in ProcessDescriptor
+_UNIT = 6  # in CounterDescriptor
+
+
+class TrackEvents:
+    """Turns rank after rank into the bytes of one trace."""
+
+    def __init__(self) -> None:
+        self._last_uuid = 0
+        self._sequence = field(_SEQUENCE, 1)
+
+    def opening(self) -> bytes:
+        return self._packet(field(_DESCRIPTOR, field(_UUID, 0) + field(_PROCESS_ORDERING, _EXPLICIT_PROCESSES)))
+
+    def rank(self, tables: RankTables) -> Iterator[bytes | Array]:
+        rank = tables.info.rank
+        self._sequence = field(_SEQUENCE, rank + 2)
+        # Perfetto keeps pid 0 for the kernel.
+        process = field(_PID, rank + 1) + field(_PROCESS_NAME, rank_title(tables.info))
+        yield self._track(field(_PROCESS, process), field(_POSITION, rank))
+        parent = field(_PARENT, self._last_uuid)
+        if len(tables.events):
+            lanes, lane_of_event = assign_lanes(tables.events)
+            uuids = lane_of_event + self._last_uuid + 1
+            # Viewers draw tracks of one name as one.
+            yield b"".join(self._track(parent, field(_TITLE, lane.title)) for lane in lanes)
+            yield from self._slices(tables.events, uuids, find_arrows(rank, tables.events, tables.exchanges))
+        for (name, unit), samples in tables.counters.partition_by("name", "unit", as_dict=True).items():
+            yield self._track(parent, field(_TITLE, counter_title(name)), field(_IS_COUNTER, field(_UNIT, unit)))
+            kind = field(_TYPE, _COUNTER) + field(_TRACK, self._last_uuid) + tag(_DOUBLE, FIXED64)
+            yield self._events(samples["time_ns"].to_numpy(), [kind, wire.fixed64s(samples["value"].to_numpy())], [])
+
+    def _slices(self, events: pl.DataFrame, uuids: Array, arrows: Ends) -> Iterator[bytes | Array]:
+        """Perfetto sorts by time and keeps the file's order for ties, where ends must precede beginnings and outer
+        slices inner ones. So all ends come first, and nothing needs sorting here."""
+        (kinds, kind_ids), (names, name_ids) = coded(events["kind"]), coded(events["name"])
+        arguments, strings = _arguments(events)
+        interned = [(_CATEGORIES, kinds), (_NAMES, names), (_KEYS, list(_ARGUMENT_IDS)), (_STRINGS, strings)]
+        yield self._packet(field(_FLAGS, _STATE_CLEARED), field(_INTERNED, b"".join(_interned(*x) for x in interned)))
+
+        start, duration = events["start_ns"].to_numpy(), events["dur_ns"].to_numpy()
+        batches = [slice(first, first + _BATCH) for first in range(0, len(events), _BATCH)]
+        for batch in batches:
+            lasts = duration[batch] > 0
+            closing = [field(_TYPE, _END), *_number(_TRACK, uuids[batch][lasts])]
+            yield self._events((start[batch] + duration[batch])[lasts], closing, [])
+        for batch in batches:
+            is_mark = duration[batch] == 0
+            fixed = [
+                *_number(_TYPE, np.where(is_mark, _INSTANT, _BEGIN)),
+                *_number(_TRACK, uuids[batch]),
+                *_number(_CATEGORY, kind_ids[batch].astype(np.int64) + 1),
+                *_number(_NAME, name_ids[batch].astype(np.int64) + 1),
+            ]
+            pieces = _flows(arrows.within(batch.start, _BATCH))
+            for name, (value_field, column) in arguments.items():
+                rows, values = _present(column[batch])
+                if len(rows) == len(is_mark):
+                    fixed += _annotation(name, value_field, values.to_numpy())
+                elif len(rows):
+                    annotation = _annotation(name, value_field, values.to_numpy())
+                    pieces.append(Piece(rows, wire.side_by_side(len(rows), annotation)))
+            yield self._events(start[batch], fixed, pieces + _json_annotations(events[_JSON][batch]))
+
+    def _events(self, times_ns: Array, fixed: list[bytes | Array], pieces: Sequence[Piece | Text]) -> Array:
+        sizes = wire.total_sizes(len(times_ns), pieces)
+        event_sizes = wire.varints(sizes + wire.width(fixed))
+        packet = [self._sequence, *_number(_TIMESTAMP, times_ns), tag(_EVENT, NESTED), event_sizes, *fixed]
+        head = [tag(_PACKET, NESTED), wire.varints(sizes + wire.width(packet)), *packet]
+        return wire.joined(wire.side_by_side(len(times_ns), head), pieces, sizes)
+
+    def _track(self, *fields: bytes) -> bytes:
+        self._last_uuid += 1
+        return self._packet(field(_DESCRIPTOR, field(_UUID, self._last_uuid) + b"".join(fields)))
+
+    def _packet(self, *fields: bytes) -> bytes:
+        return field(_PACKET, self._sequence + b"".join(fields))
+
+
+def _arguments(events: pl.DataFrame) -> tuple[dict[str, tuple[int, pl.Series]], list[str]]:
+    """Each argument that occurs, with the field and the numbers that hold it; and the strings that they refer to."""
+    arguments = {}
+    strings: list[str] = []
+    for column in events.select(ARGUMENTS):
+        if column.null_count() == len(column):
+            continue
+        if column.dtype == pl.String:
+            distinct = column.drop_nulls().unique().sort()
+            ids = column.cast(pl.Enum(distinct)).to_physical().cast(pl.Int64) + len(strings) + 1
+            arguments[column.name] = (_STRING, ids)
+            strings += distinct.to_list()
+        elif column.dtype != pl.Boolean:
+            arguments[column.name] = (_INT, column)
+        elif column.any():
+            arguments[column.name] = (_BOOL, column.cast(pl.Int8).replace(0, None))
+    return arguments, strings
+
+
+def _interned(table: int, texts: list[str]) -> bytes:
+    return b"".join(field(table, field(1, index) + field(2, text)) for index, text in enumerate(texts, 1))
+
+
+def _present(column: pl.Series) -> tuple[Array, pl.Series]:
+    return np.flatnonzero(column.is_not_null().to_numpy()), column.drop_nulls()
+
+
+def _number(number: int, values: Array) -> list[bytes | Array]:
+    return [tag(number, VARINT), wire.varints(values)]
+
+
+def _annotation(name: str, value_field: int, values: Array) -> list[bytes | Array]:
+    content = [field(_KEY, _ARGUMENT_IDS[name]), *_number(value_field, values)]
+    return [tag(_ANNOTATION, NESTED) + wire.varint(wire.width(content)), *content]
+
+
+def _json_annotations(column: pl.Series) -> list[Piece | Text]:
+    rows, texts = _present(column)
+    if not len(rows):
+        return []
+    lengths = texts.str.len_bytes().cast(pl.Int64).to_numpy()
+    content: list[bytes | Array] = [field(_KEY, _ARGUMENT_IDS[_JSON]) + tag(_JSON_TEXT, NESTED), wire.varints(lengths)]
+    head: list[bytes | Array] = [tag(_ANNOTATION, NESTED), wire.varints(lengths + wire.width(content)), *content]
+    return [Piece(rows, wire.side_by_side(len(rows), head)), Text(rows, lengths, texts.str.join("").cast(pl.Binary)[0])]
+
+
+def _flows(ends: Ends) -> list[Piece | Text]:
+    if not len(ends.rows):
+        return []
+    return [Piece(ends.rows, wire.side_by_side(len(ends.rows), [tag(_FLOW, FIXED64), wire.fixed64s(ends.ids)]))]
