@@ -1,0 +1,46 @@
+"""mpiprof report"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+EXAMPLES = """\
+  mpiprof report RUN
+  mpiprof report RUN --json | jq '.findings[0]'"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run directory or a bundle")
+    parser.add_argument("--json", action="store_true", help="print the whole analysis as JSON, in place of the summary")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    import msgspec
+
+    from mpiprof.analysis.analyse import analyse
+    from mpiprof.trace.store import REPORT, open_run
+    from mpiprof.writers.html import write_report
+    from mpiprof.writers.report_text import printable
+    from mpiprof.writers.summary import summary
+
+    run = open_run(arguments.run)
+    report = analyse(run)
+    here = Path(f"{run.path.resolve().name}.{REPORT}")
+    page = None
+    for path in [here] if run.bundle else [run.directory / REPORT, here]:
+        try:
+            write_report(run, report, path)
+        except OSError as error:
+            print(printable(f"mpiprof: cannot write {path}: {error.strerror or error}."), file=sys.stderr)
+        else:
+            page = path
+            break
+    if arguments.json:
+        if page == here:
+            print(printable(f"mpiprof: the report is in {here}."), file=sys.stderr)
+        print(msgspec.json.format(msgspec.json.encode(report)).decode())
+    else:
+        print(summary(report, run.path, page))
+    return 0

@@ -1,0 +1,101 @@
+"""report.html: one file that fetches nothing, and that needs its script only for the figures under the pointer."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+import jinja2
+import msgspec
+
+from mpiprof import __version__
+from mpiprof.analysis.report import Breakdown, RankReport, Report
+from mpiprof.trace.files import replacing
+from mpiprof.trace.selection import format_ranks
+from mpiprof.trace.store import StoredRun
+from mpiprof.writers import html_heat, html_plots, report_notes, report_text
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_PARTS = ("input", "compute", "communication", "waiting", "other")
+_ALL_RANKS_UP_TO = 16
+_SOME_RANKS = 6
+_LINES = 4
+_NOTES = 200
+
+
+def write_report(run: StoredRun, report: Report, path: Path) -> None:
+    page = _template().render(_contents(run, report))
+    with replacing(path) as partial:
+        partial.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        optimized=False,  # It is rendered once, so compiling is most of the cost.
+    )
+    environment.filters.update(
+        duration=report_text.duration,
+        size=report_text.size,
+        percent=report_text.percent,
+        counted=report_text.counted,
+        text=lambda text, limit=2000: report_text.printable(text or report_text.UNKNOWN, limit),
+        thousands="{:,}".format,
+        spans=format_ranks,
+        json=lambda value: msgspec.json.encode(value).decode(),
+    )
+    return environment.get_template("report.html.j2")
+
+
+def _contents(run: StoredRun, report: Report) -> dict[str, object]:
+    is_short = len(report.ranks) <= _ALL_RANKS_UP_TO
+    notable = report.ranks if is_short else report_notes.notable_ranks(report, _SOME_RANKS)
+    blamed = report_notes.blamed_ranks(report)
+    plotted = run.ranks if len(run.ranks) <= _LINES else blamed[:_LINES]
+    gaps = report_notes.gaps(report)
+    return {
+        "report": report,
+        "manifest": run.manifest,
+        "version": __version__,
+        "style": (_TEMPLATES / "report.css").read_text(encoding="utf-8"),
+        "script": (_TEMPLATES / "report.js").read_text(encoding="utf-8"),
+        "name": run.path.resolve().name,
+        "command": shlex.join(run.manifest.command),
+        "failure": report_notes.failure(report),
+        "no_gpu": report_notes.no_gpu(report),
+        "has_gpu": report_notes.has_gpu(report),
+        "gaps": gaps if len(gaps) <= _NOTES else report_notes.folded(gaps),
+        "notable": notable,
+        "blamed": blamed,
+        "step_grids": html_heat.step_grids(report.heat_map),
+        "message_grid": html_heat.message_grid(report.matrix),
+        "part_names": _PARTS,
+        "shares": _shares,
+        "columns": [] if is_short else _columns(report.ranks),
+        "column_ticks": [] if is_short else html_heat.ticks([(rank.rank, rank.rank) for rank in report.ranks]),
+        "plotted": plotted,
+        "resources": html_plots.resources(run, plotted),
+        "bins": html_plots.BINS,
+    }
+
+
+def _shares(breakdown: Breakdown | None) -> list[float]:
+    if breakdown is None or not breakdown.total_ns:
+        return [0.0] * len(_PARTS)
+    return [getattr(breakdown, f"{part}_ns") / breakdown.total_ns for part in _PARTS]
+
+
+def _columns(ranks: list[RankReport]) -> list[tuple[str, str]]:
+    """For each part of a step, one SVG path over all ranks, in a box one wide for each rank and 100 high."""
+    paths: list[list[str]] = [[] for _ in _PARTS]
+    for x, rank in enumerate(ranks):
+        floor = 100.0
+        for path, share in zip(paths, _shares(rank.breakdown), strict=True):
+            if share:
+                path.append(f"M{x},{floor:.1f}h1V{floor - share * 100:.1f}h-1z")
+                floor -= share * 100
+    return [(part, "".join(path)) for part, path in zip(_PARTS, paths, strict=True)]
