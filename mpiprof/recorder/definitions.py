@@ -1,0 +1,96 @@
+"""A process's definitions file, which says what the numbers in its records stand for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from mpiprof.recorder.layout import DEFINITIONS
+
+Id = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+ShortId = Annotated[int, msgspec.Meta(ge=0, lt=2**16)]
+Int32 = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
+
+
+class Function(msgspec.Struct, frozen=True, tag="function"):
+    id: ShortId
+    name: str
+    role: str
+    blocking: bool
+    rooted: bool
+
+
+class Comm(msgspec.Struct, frozen=True, tag="comm"):
+    """A communicator, window or file. `number` depends on `origin`.
+
+    world: its size. copy (the parent's members) and part (some of them): the number of the collective that made it,
+    on `parent`. group (made by its members alone): its tag. self, unseen: nothing.
+    """
+
+    id: Id
+    origin: str
+    parent: Id
+    number: Int32
+    local: list[Int32]
+    remote: list[Int32]
+
+
+class _Domain(msgspec.Struct, tag="domain"):
+    id: ShortId
+    name: str
+
+
+class _Thread(msgspec.Struct, tag="thread"):
+    id: Id
+    name: str
+
+
+class _Library(msgspec.Struct, tag="library"):
+    name: str
+
+
+class _Bypass(msgspec.Struct, tag="bypass"):
+    pass
+
+
+_LINE = msgspec.json.Decoder(Function | Comm | _Domain | _Thread | _Library | _Bypass)
+
+
+@dataclass
+class Definitions:
+    functions: dict[int, Function] = field(default_factory=dict)
+    comms: list[Comm] = field(default_factory=list)
+    domains: dict[int, str] = field(default_factory=dict)
+    threads: dict[int, str] = field(default_factory=dict)
+    library: str | None = None
+    bypassed: bool = False
+    damaged_lines: int = 0
+
+
+def read_definitions(process: Path) -> Definitions:
+    found = Definitions()
+    path = process.with_suffix(DEFINITIONS)
+    text = path.read_text("utf-8", errors="replace") if path.exists() else ""
+    for line in filter(None, text.split("\n")):
+        try:
+            item = _LINE.decode(line)
+        except (msgspec.DecodeError, RecursionError):
+            found.damaged_lines += 1
+            continue
+        match item:
+            case Function():
+                found.functions[item.id] = item
+            case Comm():
+                found.comms.append(item)
+            case _Domain():
+                found.domains[item.id] = item.name
+            case _Thread():
+                found.threads[item.id] = item.name
+            case _Library():
+                found.library = item.name
+            case _Bypass():
+                found.bypassed = True
+    return found

@@ -1,0 +1,98 @@
+#include "files.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#define MAX_NAME_BYTES 256
+
+static pthread_once_t settings_read = PTHREAD_ONCE_INIT;
+static char directory[PATH_MAX - 128];
+static uint64_t max_bytes;
+static uint64_t first_use_ns; /* tells apart the programs that one pid runs in turn */
+
+static void read_settings(void) {
+    const char *path = getenv("MPIPROF_RANK_DIR"), *limit = getenv("MPIPROF_MAX_BYTES");
+    if (!path || !limit || strlen(path) >= sizeof directory) return;
+    strcpy(directory, path);
+    /* strtoull would tie the library to the glibc that built it. */
+    for (; *limit >= '0' && *limit <= '9'; limit++) max_bytes = max_bytes * 10 + (uint64_t)(*limit - '0');
+}
+
+/* Before the job can change its environment. */
+__attribute__((constructor)) static void read_settings_early(void) { files_enabled(); }
+
+bool files_enabled(void) {
+    pthread_once(&settings_read, read_settings);
+    return directory[0];
+}
+
+uint64_t files_max_bytes(void) { return max_bytes; }
+
+int files_open(const char *suffix, int flags) {
+    if (!files_enabled()) return -1;
+    uint64_t unset = 0;
+    __atomic_compare_exchange_n(&first_use_ns, &unset, now_ns(), false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/process-%llu-%d.%s", directory, (unsigned long long)LOAD(first_use_ns), getpid(),
+             suffix);
+    return open(path, flags | O_CLOEXEC, 0666);
+}
+
+bool files_may_reach(off_t bytes) {
+    struct rlimit limit;
+    return getrlimit(RLIMIT_FSIZE, &limit) || (rlim_t)bytes <= limit.rlim_cur;
+}
+
+/* Appends and closes. Returns the file's new size, or -1. */
+static off_t append(int file, const char *bytes, size_t length) {
+    if (file < 0) return -1;
+    bool written = files_may_reach(lseek(file, 0, SEEK_END) + (off_t)length) && write(file, bytes, length) > 0;
+    off_t size = written ? lseek(file, 0, SEEK_CUR) : -1;
+    close(file);
+    return size;
+}
+
+uint64_t files_count_chunk(const char *suffix) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/.%s-chunks", directory, suffix);
+    return (uint64_t)append(open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666), ".", 1);
+}
+
+void define(const char *format, ...) {
+    int job_errno = errno, cancel_state;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    char *line;
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vasprintf(&line, format, arguments);
+    va_end(arguments);
+    if (length >= 0) {
+        line[length] = '\n';
+        append(files_open("jsonl", O_WRONLY | O_APPEND | O_CREAT), line, (size_t)length + 1);
+        free(line);
+    }
+    pthread_setcancelstate(cancel_state, NULL);
+    errno = job_errno;
+}
+
+void define_name(const char *what, uint32_t number, const char *name) {
+    char escaped[MAX_NAME_BYTES * 6 + 1], *end = escaped;
+    for (size_t i = 0; i < MAX_NAME_BYTES && name[i]; i++) {
+        unsigned char byte = (unsigned char)name[i];
+        if (byte < ' ' || byte == '"' || byte == '\\')
+            end += sprintf(end, "\\u%04x", byte);
+        else
+            *end++ = name[i];
+    }
+    *end = 0;
+    define("{\"type\":\"%s\",\"id\":%u,\"name\":\"%s\"}", what, number, escaped);
+}
+
+void files_forget_after_fork(void) { first_use_ns = 0; }

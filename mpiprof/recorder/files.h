@@ -1,0 +1,24 @@
+/* This process's files in the rank's directory. None is kept open, since the job may close or reuse descriptors. */
+#pragma once
+#include "platform.h"
+
+#include <sys/types.h>
+
+/* False outside a run. */
+bool files_enabled(void);
+uint64_t files_max_bytes(void);
+
+/* A descriptor for this process's file with that suffix, or -1. */
+int files_open(const char *suffix, int flags);
+
+/* Counts one more chunk against a budget that the rank's processes share, and returns the total. */
+uint64_t files_count_chunk(const char *suffix);
+
+/* Whether a file may be this large. Passing the process's limit would kill it with SIGXFSZ. */
+bool files_may_reach(off_t bytes);
+
+/* Appends a line of JSON to the definitions file, which says what the numbers in records stand for. */
+void define(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void define_name(const char *what, uint32_t number, const char *name);
+
+void files_forget_after_fork(void);

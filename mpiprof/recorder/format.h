@@ -1,0 +1,68 @@
+/* A journal file: a page of header, then chunks of fixed-size records. layout.py mirrors this. */
+#pragma once
+#include <stdint.h>
+
+#define JOURNAL_MAGIC "mpiprof1"
+#define CHUNK_RECORDS 4096
+
+enum mpi_state { MPI_UNUSED, MPI_LIVE, MPI_FINALIZED };
+
+struct header {
+    char magic[8];
+    uint32_t header_bytes;
+    uint32_t pid;
+    uint32_t mpi_state;
+    int32_t world_rank;
+    int32_t world_size;
+    uint32_t unused;
+    uint64_t dropped_events;
+    uint64_t dropped_from_ns; /* every dropped record lay between these two */
+    uint64_t dropped_until_ns;
+};
+
+enum record_type {
+    EMPTY,
+    CHUNK,     /* first in a chunk. link: its serial number; peer: the thread; detail: 1 while it is being filled */
+    THREAD,    /* peer: the thread that writes the rest of this chunk */
+    TEXT,      /* more of the name of the range before it */
+    RANGE_END, /* link: a range whose own record was out of reach when it ended */
+    /* These five say what the MPI call with the same start_ns did. link: the request. */
+    RECEIVED,
+    STARTED,
+    COMPLETED,
+    CANCELLED,
+    FREED,
+    /* From here on a record is an event. For ranges and marks, detail is the domain. */
+    RANGE = 16,
+    MARK,
+    FIRST_FUNCTION = 32, /* plus the function's number in the definitions file; detail: reduction and flags */
+};
+
+enum call_flags {
+    FAILED_POLLS = 0x100, /* bytes: how many; link: the time inside them */
+    CALL_FAILED = 0x200,
+};
+
+#define UNKNOWN (-1)   /* for bytes, peer and tag */
+#define NO_PROCESS (-2) /* peer: MPI_PROC_NULL */
+#define SELF_ROOT (-3)  /* peer: MPI_ROOT */
+
+struct record {
+    uint16_t type; /* written last */
+    uint16_t detail;
+    uint32_t comm; /* a range's name begins here, and ends before link */
+    int32_t peer;  /* or root; a rank of comm */
+    int32_t tag;   /* for a collective, its number on comm */
+    int64_t bytes;
+    uint64_t link;
+    uint64_t start_ns; /* CLOCK_MONOTONIC */
+    uint64_t end_ns;   /* 0 while open */
+};
+
+#define TEXT_OFFSET 4
+#define FIRST_TEXT_BYTES 20
+#define MORE_TEXT_BYTES 44
+#define MAX_TEXT_BYTES 4096
+#define CHUNK_BYTES (CHUNK_RECORDS * sizeof(struct record))
+
+_Static_assert(sizeof(struct record) == 48, "a chunk must be a whole number of 64 KiB pages");

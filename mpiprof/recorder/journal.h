@@ -1,0 +1,20 @@
+/* Mapped files of records. A thread fills a chunk of its own, so only a change of chunk takes a lock. */
+#pragma once
+#include "platform.h"
+
+#include "format.h"
+
+enum journal_id {
+    EVENTS,
+    STEPS, /* apart, so that steps outlive dropped detail */
+    JOURNALS
+};
+
+/* The journal's header, or NULL if there is no file. */
+struct header *journal_header(enum journal_id id);
+
+/* A zeroed chunk, held by this thread. Past the size limit it is an old one. NULL if there is none. */
+struct record *journal_take_chunk(enum journal_id id, int32_t thread);
+void journal_release_chunk(struct record *chunk);
+void journal_count_dropped(enum journal_id id);
+void journal_forget_after_fork(void);
