@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import polars as pl
 
 from mpiprof.errors import MpiprofError
-from mpiprof.trace.tables import Trace
+from mpiprof.trace.tables import GPU_KINDS, Trace
 
 NO_STEPS = "The trace has no step markers, so there are no step figures."
 NO_GPU_EVENTS = (
@@ -34,6 +34,7 @@ class Source:
     gpu_index: str | None = None
     gpu_name: str | None = None
     origin_unix_ns: int | None = None  # the wall clock at the file's time 0; so 0 where its times are Unix times
+    rank_0_only: bool = False  # the tool records no other rank, and `size` counts those that this one heard of
 
     def without_steps(self) -> Source:
         """For a caller that has steps of its own: leaves out the file's, and the warning that it has none."""
@@ -49,6 +50,14 @@ def unix_origin(events: pl.DataFrame, stated_ns: int | None = None) -> int | Non
     return stated_ns if stated_ns and 0 < stated_ns < 1 << 62 else None
 
 
-def integer_arg(key: str) -> pl.Expr:
-    """A whole number in `args`, quoted or not. `key` is a pattern. Ten times as fast as parsing the JSON."""
-    return pl.col("args").str.extract(rf'"{key}":\s*"?(-?\d+)').cast(pl.Int64, strict=False)
+def integer_arg(key: str, where: pl.Expr | None = None) -> pl.Expr:
+    """A whole number in `args`, quoted or not. Faster than parsing the JSON."""
+    args = pl.col("args") if where is None else pl.when(where).then("args")
+    return args.str.extract(rf'"{key}":"?(-?[0-9]+)').cast(pl.Int64, strict=False)
+
+
+def lost_its_gpu_events(events: pl.DataFrame, had_gpu: bool = False) -> bool:
+    """Whether there is no GPU work, although the process had a GPU or launched some."""
+    if events["kind"].is_in(GPU_KINDS).any():
+        return False
+    return had_gpu or events.filter(kind="cuda_api")["name"].str.contains("Launch").any()
