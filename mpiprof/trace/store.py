@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +12,11 @@ from pathlib import Path
 import msgspec
 import polars as pl
 
-from mpiprof.trace.files import replacing
-from mpiprof.trace.manifest import Manifest, RankInfo, read_manifest
+from mpiprof.errors import MpiprofError
+from mpiprof.trace.bundle import unpack
+from mpiprof.trace.checked_parquet import fault_of, write_checked
+from mpiprof.trace.manifest import MANIFEST, Manifest, RankInfo, read_manifest
+from mpiprof.trace.selection import format_ranks
 from mpiprof.trace.steps import count_steps, with_steps
 from mpiprof.trace.tables import TABLES, Trace
 
@@ -24,15 +29,20 @@ def table_path(run_dir: Path, table: str, rank: int) -> Path:
     return run_dir / table / f"{rank}.parquet"
 
 
+def write_table(run_dir: Path, table: str, rank: int, frame: pl.DataFrame) -> Path:
+    """The only way to write a table: `open_run` takes a file without its checksum for corrupt."""
+    path = table_path(run_dir, table, rank)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_checked(path, frame)
+    return path
+
+
 def write_rank(run_dir: Path, info: RankInfo, trace: Trace) -> RankInfo:
     """Stores a rank's trace, which is on the run's clock. Returns `info` with the trace's counts and warnings."""
     trace = with_steps(trace)
     for table in TABLES:
-        path = table_path(run_dir, table, info.rank)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial:
-            frame: pl.DataFrame = getattr(trace, table)
-            frame.with_columns(rank=pl.lit(info.rank, pl.Int32)).write_parquet(partial, compression_level=1)
+        frame: pl.DataFrame = getattr(trace, table)
+        write_table(run_dir, table, info.rank, frame.with_columns(rank=pl.lit(info.rank, pl.Int32)))
     losses = {name: count for name, count in trace.losses.items() if count}
     return msgspec.structs.replace(
         info,
@@ -74,5 +84,44 @@ class StoredRun:
 
 
 def open_run(path: str | os.PathLike[str]) -> StoredRun:
-    directory = Path(path)
-    return StoredRun(directory, read_manifest(directory))
+    """Opens a run directory or a bundle, and writes to neither. What is damaged is left out and named."""
+    bundle = Path(path) if Path(path).is_file() else None
+    directory = unpack(bundle) if bundle else Path(path)
+    manifest, damage = _manifest_or_stand_in(directory)
+    faulty = defaultdict(list)
+    for table, info in itertools.product(TABLES, manifest.ranks):
+        if fault := fault_of(table_path(directory, table, info.rank)):
+            faulty[table, fault].append(info.rank)
+    lost: dict[int, str] = {}
+    for (table, fault), ranks in faulty.items():
+        files = f"{table}/{ranks[0]}.parquet is" if len(ranks) == 1 else f"{len(ranks)} files in {table}/ are"
+        damage.append(f"{files} {fault}: the {table} of rank {format_ranks(ranks)} are left out.")
+        # With no events a rank would look idle, so it counts as missing.
+        lost |= {rank: f"events/{rank}.parquet is {fault}" for rank in ranks if table == "events"}
+    if damage and (directory / "ranks").is_dir() and not manifest.imported:
+        damage[-1] += " `mpiprof gather` rebuilds the run from its raw files."
+    manifest = msgspec.structs.replace(
+        manifest,
+        ranks=[info for info in manifest.ranks if info.rank not in lost],
+        missing_ranks=manifest.missing_ranks | lost,
+        warnings=[*manifest.warnings, *damage],
+    )
+    unreadable = frozenset((table, rank) for (table, _), ranks in faulty.items() for rank in ranks)
+    return StoredRun(directory, manifest, bundle, tuple(damage), unreadable)
+
+
+def _manifest_or_stand_in(directory: Path) -> tuple[Manifest, list[str]]:
+    try:
+        return read_manifest(directory), []
+    except MpiprofError as error:
+        ranks = sorted(int(path.stem) for path in directory.glob("events/*.parquet") if path.stem.isdecimal())
+        is_newer_format = (directory / MANIFEST).exists() and error.__cause__ is None
+        if is_newer_format or not ranks:
+            raise
+    infos = []
+    for rank in ranks:
+        path = table_path(directory, "events", rank)
+        steps = 0 if fault_of(path) else count_steps(pl.read_parquet(path, columns=["kind", "count"], glob=False))
+        infos.append(RankInfo(rank=rank, steps=steps))
+    loss = "hosts, GPUs, exit statuses, clock errors and counts of dropped events are unknown"
+    return Manifest(size=ranks[-1] + 1, ranks=infos), [f"{MANIFEST} is damaged or missing: {loss}."]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import polars as pl
 
@@ -14,6 +15,8 @@ from mpiprof.trace.manifest import RankInfo
 from mpiprof.trace.selection import format_ranks
 from mpiprof.trace.store import StoredRun
 
+# An event's cost in a viewer's memory, counted in plain events.
+WEIGHT = 1 + pl.col("args").str.len_bytes().fill_null(0) / 128
 _TIME = {"events": "start_ns", "exchanges": "start_ns", "counters": "time_ns"}
 
 
@@ -23,6 +26,11 @@ class Window:
 
     span_ns: tuple[int, int]
     steps: tuple[int, int] | None = None
+
+    def __str__(self) -> str:
+        if self.steps:
+            return f"steps {self.steps[0]}:{self.steps[1]}"
+        return f"what begins from {self.span_ns[0] / 1e9:.3f} s to {self.span_ns[1] / 1e9:.3f} s"
 
     def holds(self, table: str) -> pl.Expr:
         in_span = pl.col(_TIME[table]).is_between(*self.span_ns)
@@ -55,15 +63,20 @@ class Excerpt:
         return [info for info in self.run.manifest.ranks if info.rank in chosen]
 
     @cached_property
-    def size(self) -> int:
-        """Events and counter samples."""
-        return sum(int(self.scan(table).select(pl.len()).collect().item()) for table in ("events", "counters"))
+    def weight(self) -> float:
+        events = self.scan("events").select(WEIGHT.sum()).collect(engine="streaming").item()
+        return float(events + self.scan("counters").select(pl.len()).collect().item())
 
     @cached_property
     def shift_ns(self) -> int:
         """What to add to times so that none is negative, which viewers drop."""
         firsts = (self.scan(table).select(pl.col(_TIME[table]).min()) for table in ("events", "counters"))
         return -min(0, *(int(first.collect(engine="streaming").item() or 0) for first in firsts))
+
+    def notes(self, path: Path) -> list[str]:
+        if not self.shift_ns:
+            return []
+        return [f"Times in {path.name} are {self.shift_ns} ns later than in the tables, since viewers start at 0."]
 
     def each_rank(self, description: str) -> Iterator[RankTables]:
         """Each rank's tables as a viewer needs them: in order, with no gaps, and moved by `shift_ns`."""

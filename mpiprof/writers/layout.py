@@ -11,6 +11,11 @@ import polars as pl
 from mpiprof.trace.manifest import RankInfo
 from mpiprof.writers.wire import Array
 
+# The columns shown with a slice, besides `args`.
+ARGUMENTS = (
+    *("bytes", "peer", "tag", "root", "comm", "reduction", "step", "count", "busy_ns"),
+    *("domain", "correlation", "device", "stream", "unfinished"),
+)
 # Perfetto sorts a process's tracks by name, whatever order the trace asks for, so titles begin with these numbers.
 _GROUPS = {"step": 1, "nvtx": 2, "mpi": 3, "horovod": 3, "op": 4, "cuda_api": 4}
 _GPU_GROUP, _COUNTER_GROUP = 5, 6

@@ -6,25 +6,39 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mpiprof.trace.files import replacing
+from mpiprof.trace.selection import format_ranks
 from mpiprof.trace.store import StoredRun
+from mpiprof.writers.budget import BROWSER_BUDGET, fit
 from mpiprof.writers.excerpt import Excerpt, choose
 from mpiprof.writers.track_events import TrackEvents
 
 
 def write_timeline(
-    run: StoredRun, path: Path, ranks_of_interest: Sequence[int] = (), steps_of_interest: tuple[int, int] | None = None
+    run: StoredRun,
+    path: Path,
+    ranks_of_interest: Sequence[int] = (),
+    steps_of_interest: tuple[int, int] | None = None,
+    budget: int = BROWSER_BUDGET,
 ) -> list[str]:
     """Writes the run's own timeline, and returns warnings. If all would be too much for a browser, it keeps what
     lies around the ranks (the most important first) and steps of interest."""
-    return write_perfetto(choose(run), path)
+    whole = choose(run)
+    if whole.weight <= budget:
+        return write_perfetto(whole, path)
+    part = fit(run, ranks_of_interest, steps_of_interest, budget)
+    ranks = "all ranks" if len(part.ranks) == len(run.ranks) else f"ranks {format_ranks(part.ranks)}"
+    held = f"only {part.window} of {ranks}"
+    return [
+        f"The run is too large for a browser, so {path.name} holds {held}. The tables hold everything: "
+        "`mpiprof view RUN --ranks LIST --steps A:B` shows another part.",
+        *write_perfetto(part, path, f"This timeline holds {held}"),
+    ]
 
 
-def write_perfetto(excerpt: Excerpt, path: Path) -> list[str]:
+def write_perfetto(excerpt: Excerpt, path: Path, caption: str = "") -> list[str]:
     encoder = TrackEvents()
     with replacing(path) as partial, partial.open("wb") as file:
-        file.write(encoder.opening())
+        file.write(encoder.opening(caption))
         for tables in excerpt.each_rank("Writing the timeline"):
             file.writelines(part if isinstance(part, bytes) else part.data for part in encoder.rank(tables))
-    if excerpt.shift_ns:
-        return [f"Times in {path.name} are {excerpt.shift_ns} ns later than in the tables: viewers start at 0."]
-    return []
+    return excerpt.notes(path)

@@ -10,13 +10,9 @@ import polars as pl
 from mpiprof.writers import wire
 from mpiprof.writers.arrows import Ends, find_arrows
 from mpiprof.writers.excerpt import RankTables
-from mpiprof.writers.layout import assign_lanes, coded, counter_title, rank_title
+from mpiprof.writers.layout import ARGUMENTS, assign_lanes, coded, counter_title, rank_title
 from mpiprof.writers.wire import FIXED64, NESTED, VARINT, Array, Piece, Text, field, tag
 
-ARGUMENTS = (
-    *("bytes", "peer", "tag", "root", "comm", "reduction", "step", "count", "busy_ns"),
-    *("domain", "correlation", "device", "stream", "unfinished"),
-)
 _JSON = "args"
 _ARGUMENT_IDS = {name: index + 1 for index, name in enumerate([*ARGUMENTS, _JSON])}
 _BATCH = 1 << 15  # Small enough for the processor's cache.
@@ -42,8 +38,12 @@ class TrackEvents:
         self._last_uuid = 0
         self._sequence = field(_SEQUENCE, 1)
 
-    def opening(self) -> bytes:
-        return self._packet(field(_DESCRIPTOR, field(_UUID, 0) + field(_PROCESS_ORDERING, _EXPLICIT_PROCESSES)))
+    def opening(self, caption: str) -> bytes:
+        root = self._packet(field(_DESCRIPTOR, field(_UUID, 0) + field(_PROCESS_ORDERING, _EXPLICIT_PROCESSES)))
+        if not caption:
+            return root
+        # A track with no events is shown only if it has a child.
+        return root + self._track(field(_TITLE, caption)) + self._track(field(_PARENT, self._last_uuid))
 
     def rank(self, tables: RankTables) -> Iterator[bytes | Array]:
         rank = tables.info.rank

@@ -1,0 +1,39 @@
+"""mpiprof export"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from mpiprof.trace.selection import parse_ranks, parse_steps
+
+EXAMPLES = """\
+  mpiprof export RUN --format perfetto --ranks 0-3,7 --steps 20:24 -o part.pftrace
+  mpiprof export RUN --format nvvp -o all.nvvp
+  mpiprof export RUN --format bundle -o run.zip"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--format", choices=["perfetto", "chrome", "nvvp", "bundle"], default="perfetto", help="default: perfetto"
+    )
+    parser.add_argument("-o", "--output", metavar="PATH", type=Path, required=True, help="the file to write")
+    add_excerpt_arguments(parser)
+
+
+def add_excerpt_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run directory or a bundle")
+    parser.add_argument("--ranks", metavar="LIST", type=parse_ranks, help="only these ranks, such as 0-3,7")
+    parser.add_argument("--steps", metavar="A:B", type=parse_steps, help="only these steps, both included, from 1")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from mpiprof.trace.store import open_run
+    from mpiprof.writers.export import export
+
+    run = open_run(arguments.run)
+    warnings = export(run, arguments.format, arguments.output, arguments.ranks, arguments.steps)
+    for message in [*run.damage, f"wrote {arguments.output}", *warnings]:
+        print(f"mpiprof: {message}", file=sys.stderr)
+    return 0
