@@ -1,0 +1,88 @@
+"""This process's place in the run: its settings, its log, and whether it is the one that stands for the rank."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import sys
+import time
+
+TYPE_CHECKING = False  # Importing `typing` would slow the start of every Python in the job.
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+
+class Process:
+    """Every Python that descends from the rank loads the probe. The first to train or to load MPI claims the rank."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.settings = settings
+        self.rank_dir: str = settings["rank_dir"]
+        self.is_worker = _started_by_multiprocessing()
+        self.has_claim = False
+        self._faulty_parts: set[str] = set()
+        self._said: set[str] = set()
+        self._lock_file: int | None = None
+        os.register_at_fork(after_in_child=self._become_worker)
+
+    def claim(self) -> bool:
+        """Whether this process stands for the rank. It keeps that role until it ends."""
+        if not self.has_claim and not self.is_worker:
+            self.has_claim = self._lock(os.F_TLOCK)
+            self.is_worker = not self.has_claim
+        return self.has_claim
+
+    def could_claim(self) -> bool:
+        if not self.has_claim and not self.is_worker:
+            self.is_worker = not self._lock(os.F_TEST)
+        return not self.is_worker
+
+    def log(self, event: str, **fields: object) -> None:
+        line = json.dumps({"event": event, "time_ns": time.monotonic_ns(), "pid": os.getpid(), **fields}) + "\n"
+        with contextlib.suppress(OSError), open(os.path.join(self.rank_dir, "probe.jsonl"), "ab", 0) as log:
+            log.write(line.encode())
+
+    def warn(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self.log("warning", message=message)
+
+    def guarded(self, part: str, function: Callable[..., Any], in_workers: bool = False) -> Callable[..., Any]:
+        """`function`, but a fault in it switches off `part` of the probe and never reaches the job."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if (self.is_worker and not in_workers) or part in self._faulty_parts:
+                return None
+            try:
+                return function(*args, **kwargs)
+            except RecursionError:  # The job is at its own limit; the part is sound.
+                return None
+            except Exception as error:
+                self._faulty_parts.add(part)
+                self.warn(f"mpiprof switched off its {part} after a fault: {type(error).__name__}: {error}")
+                return None
+
+        return call
+
+    def _become_worker(self) -> None:
+        self.is_worker, self.has_claim = True, False
+
+    def _lock(self, operation: int) -> bool:
+        """A POSIX lock: no child inherits it, and it ends with the process."""
+        try:
+            if self._lock_file is None:
+                self._lock_file = os.open(os.path.join(self.rank_dir, "probe.lock"), os.O_RDWR | os.O_CREAT, 0o644)
+            os.lockf(self._lock_file, operation, 0)
+        except OSError as error:
+            return error.errno not in (errno.EAGAIN, errno.EACCES)  # Some file systems have no locks.
+        return True
+
+
+def _started_by_multiprocessing() -> bool:
+    if "--multiprocessing-fork" in sys.argv:
+        return True
+    # The fork server and joblib's workers show only in the interpreter's own arguments.
+    arguments = getattr(sys, "orig_argv", [])
+    return any(word.startswith(("from multiprocessing.", "joblib.externals.loky.")) for word in arguments)

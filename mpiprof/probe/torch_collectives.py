@@ -1,0 +1,149 @@
+"""Records the collectives of `torch.distributed` for the whole run.
+
+DDP calls them from C++, so wrapping Python's functions would miss them. All of them pass through PyTorch's dispatcher,
+and the probe adds a kernel there that records the call and hands it on.
+"""
+
+from __future__ import annotations
+
+import time
+import weakref
+
+from . import hooks
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+    from .probe import Probe
+
+# The dispatcher's name, the public one, and which argument holds what this rank contributes.
+_COLLECTIVES = (
+    ("allreduce_", "all_reduce", 0),
+    ("allreduce_coalesced_", "all_reduce", 0),
+    ("broadcast_", "broadcast", 0),
+    ("reduce_", "reduce", 0),
+    ("allgather_", "all_gather", 1),
+    ("_allgather_base_", "all_gather", 1),
+    ("allgather_coalesced_", "all_gather", 1),
+    ("allgather_into_tensor_coalesced_", "all_gather", 1),
+    ("reduce_scatter_", "reduce_scatter", 1),
+    ("_reduce_scatter_base_", "reduce_scatter", 1),
+    ("reduce_scatter_tensor_coalesced_", "reduce_scatter", 1),
+    ("gather_", "gather", 1),
+    ("scatter_", "scatter", 0),
+    ("alltoall_", "all_to_all", 1),
+    ("alltoall_base_", "all_to_all", 1),
+    ("barrier", "barrier", None),
+)
+_REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
+_PART = "record of torch.distributed"
+
+
+def install(probe: Probe) -> None:
+    probe.when_imported("torch.distributed.distributed_c10d", _PART, _Collectives(probe).hook)
+
+
+class _Collectives:
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self._library: Any = None
+        self._groups: weakref.WeakKeyDictionary[Any, tuple[str, list[int], str]] = weakref.WeakKeyDictionary()
+        self._counts: dict[str, int] = {}
+        self._pending: set[int] = set()
+
+    def hook(self, c10d: Any) -> None:
+        self._c10d = c10d
+        hooks.observe(c10d, "_new_process_group_helper", after=self._probe.process.guarded(_PART, self._register))
+        self._probe.at_finish.append(self._let_callbacks_end)
+
+    def _register(self, *_: Any, **__: Any) -> None:
+        torch = self._c10d.torch
+        if self._library is not None or not self._probe.process.claim():
+            return
+        # Without these, as before PyTorch 2.5, a kernel in Python cannot read its arguments.
+        if not hasattr(self._c10d.Work, "unbox") or not hasattr(self._c10d.ProcessGroup, "unbox"):
+            self._probe.process.warn("This PyTorch is too old for mpiprof to record collectives outside the window.")
+            return
+        self._library = torch.library.Library("c10d", "IMPL")
+        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+        for name, public_name, payload in _COLLECTIVES:
+            if hasattr(torch.ops.c10d, name):
+                kernel = self._kernel(getattr(torch.ops.c10d, name).default, below, public_name, payload)
+                self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+    def _kernel(self, operator: Any, below: Any, name: str, payload: int | None) -> Callable[..., Any]:
+        names = [argument.name for argument in operator._schema.arguments]
+        begin, follow = (self._probe.process.guarded(_PART, function) for function in (self._begin, self._follow))
+
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            record = begin(name, dict(zip(names, args)), () if payload is None else args[payload], keys)
+            result = None
+            try:
+                result = operator.redispatch(keys & below, *args, **kwargs)
+                return result
+            finally:
+                if record:
+                    follow(*record, result)
+
+        return kernel
+
+    def _begin(self, name: str, arguments: dict[str, Any], payload: Any, keys: Any) -> tuple[int, bool] | None:
+        key = self._c10d.torch._C.DispatchKey
+        if keys.has(key.Meta):  # The compiler is only tracing.
+            return None
+        comm, ranks, backend = self._group(self._c10d.ProcessGroup.unbox(arguments["process_group"]))
+        seq = self._counts[comm] = self._counts.get(comm, 0) + 1
+        # NCCL's work counts as complete once it is on a stream.
+        completes = backend == "gloo" or ("cpu:gloo" in backend and not keys.has(key.CUDA))
+        facts = f'"comm":"{comm}","seq":{seq},"comm_size":{len(ranks)},"bytes":{_bytes(payload)}'
+        if "root_rank" in arguments and 0 <= arguments["root_rank"] < len(ranks):
+            facts += f',"root":{ranks[arguments["root_rank"]]}'
+        if "reduce_op" in arguments and arguments["reduce_op"].op() < len(_REDUCTIONS):
+            facts += f',"reduction":"{_REDUCTIONS[arguments["reduce_op"].op()]}"'
+        text = f'torch.distributed.{name} {{{facts},"measures":"{"completion" if completes else "launch"}"}}'
+        return self._probe.ranges.start(text.encode()), completes
+
+    def _follow(self, range_id: int, completes: bool, result: Any) -> None:
+        def end(_: object = None) -> None:
+            self._probe.ranges.end(range_id)
+            self._pending.discard(range_id)
+
+        if not completes or result is None:
+            end()
+            return
+        self._pending.add(range_id)
+        work = self._c10d.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+        try:
+            work.get_future().add_done_callback(end)
+        except RuntimeError:  # Some of Gloo's composite collectives have no future.
+            end()
+
+    def _group(self, group: Any) -> tuple[str, list[int], str]:
+        if group not in self._groups:
+            try:
+                ranks, backend = self._c10d.get_process_group_ranks(group), str(self._c10d.get_backend_config(group))
+            except (KeyError, ValueError, RuntimeError):  # It was made without torch.distributed's functions.
+                ranks, backend = list(range(group.size())), ""
+            name = "".join(filter(str.isalnum, group.group_name))[:64]
+            self._groups[group] = (
+                f"torch {name}:{min(ranks)}",
+                ranks,
+                "gloo" if backend.endswith(":gloo") and "nccl" not in backend else backend,
+            )
+        return self._groups[group]
+
+    def _let_callbacks_end(self) -> None:
+        """A thread of Gloo's that wants the GIL while Python shuts down aborts the process."""
+        deadline = time.monotonic() + (0 if self._probe.has_failed else 1)
+        while self._library is not None:
+            time.sleep(0.005)
+            if not self._pending or time.monotonic() > deadline:
+                return
+
+
+def _bytes(tensors: Any) -> int:
+    if isinstance(tensors, (list, tuple)):
+        return sum(map(_bytes, tensors))
+    values = tensors._values() if tensors.is_sparse else tensors
+    return int(values.numel() * values.element_size())

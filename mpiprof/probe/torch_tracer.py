@@ -1,0 +1,150 @@
+"""PyTorch's profiler, Kineto: mpiprof's windows, and the script's own captures."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import time
+import weakref
+
+from . import hooks
+from .tracer import Tracer
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .probe import Probe
+
+_GPU_WAIT_SECONDS = 5
+
+
+def install(probe: Probe) -> None:
+    def imported(torch: Any) -> None:
+        probe.tracers["torch"] = _Kineto(torch)
+        _ScriptCaptures(probe, torch).share()
+        if torch.backends.cuda.is_built() and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
+            # A profiler starts CUDA. It must wait until the script has, with its own settings.
+            offer = probe.process.guarded("tracer", lambda: probe.offer_tracer("torch"))
+            hooks.after_first_call(torch.cuda, "_lazy_init", offer)
+        elif "tensorflow" not in sys.modules and "jax" not in sys.modules:
+            probe.offer_tracer("torch", is_busy=False)
+
+    probe.when_imported("torch", "tracer", imported)
+
+
+class _Kineto(Tracer):
+    name = "torch"
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._scopes: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._scope_type = torch.autograd.profiler.record_function
+        self._enter_scope = self._scope_type.__enter__
+
+    def start(self, stem: str) -> None:
+        torch, self._path = self._torch, stem + ".pt.trace.json"
+        self._on_gpu = torch.cuda.is_initialized()
+        kinds = torch.profiler.ProfilerActivity
+        try:
+            # Only a profiler of all threads can be stopped while the script's thread is blocked.
+            config = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
+        except TypeError:
+            config = None
+        self.any_thread = config is not None
+        self._profile = torch.profiler.profile(
+            activities=[kinds.CPU, kinds.CUDA] if self._on_gpu else [kinds.CPU], experimental_config=config
+        )
+        self._profile.start()
+        hooks.observe(self._scope_type, "__enter__", after=self._scopes.add)
+
+    def stop(self, keep: bool) -> dict[str, object]:
+        torch = self._torch
+        self._scope_type.__enter__ = self._enter_scope
+        self._end_scopes()
+        if self._on_gpu:
+            self._wait_for_gpu()
+        if self.any_thread:
+            # Kineto frees its state without regard to other threads, so they first have to leave it.
+            torch.autograd._toggle_collection_dynamic(False, {torch.profiler.ProfilerActivity.CPU})
+            time.sleep(0.01)
+        profile, self._profile = self._profile, None
+        profile.stop()
+        if not keep:
+            return {}
+        profile.export_chrome_trace(self._path)
+        return {"file": os.path.join("traces", os.path.basename(self._path)), **_wall_clock()}
+
+    def forked(self) -> None:
+        self._torch.autograd._enable_record_function(False)  # Or a DataLoader's worker collects events for ever.
+
+    def _end_scopes(self) -> None:
+        """A `record_function` that ends under a later profiler writes into this one's freed memory."""
+        for scope in list(self._scopes):
+            if getattr(scope, "record", None) is not None and scope.run_callbacks_on_exit:
+                scope.__exit__(None, None, None)  # Its own, later exit then does nothing.
+        self._scopes.clear()
+
+    def _wait_for_gpu(self) -> None:
+        """The profiler would wait without limit, even for a collective that the other ranks never join."""
+        stream, deadline = self._torch.cuda.current_stream(), time.monotonic() + _GPU_WAIT_SECONDS
+        while not stream.query() and time.monotonic() < deadline:
+            time.sleep(0.001)
+        self._profile.profiler.use_device = None
+        self._profile.profiler.use_cuda = False
+
+
+class _ScriptCaptures:
+    def __init__(self, probe: Probe, torch: Any) -> None:
+        self._probe, self._torch, self._windows = probe, torch, probe.windows
+        self._start_ns = self._end_ns = self._saved = 0
+
+    def share(self) -> None:
+        profiler, legacy = self._torch.autograd.profiler, sys.modules.get("torch.autograd.profiler_legacy")
+        starts, stopped, exported = (
+            self._probe.process.guarded("copy of the script's own profile", function)
+            for function in (self._starts, self._stopped, self._exported)
+        )
+        # Before anything else of the script's profiler runs: stopping ours resets flags that it sets.
+        hooks.observe(profiler.profile, "_prepare_trace", starts)
+        for annotator in (profiler.emit_nvtx, profiler.emit_itt, *([legacy.profile] if legacy else [])):
+            hooks.observe(annotator, "__enter__", starts)
+            hooks.observe(annotator, "__exit__", after=stopped)
+        hooks.observe(profiler.profile, "__exit__", after=stopped)
+        hooks.observe(profiler.profile, "export_chrome_trace", after=exported)
+
+    def _starts(self, profile: Any) -> None:
+        if self._windows.is_switching_here() or not getattr(profile, "enabled", True):
+            return
+        self._windows.script_starts()
+        self._start_ns = time.monotonic_ns()
+        activities: set[Any] = getattr(profile, "kineto_activities", set())
+        kinds = self._torch.profiler.ProfilerActivity
+        if self._windows.under_nvidia_tool and kinds.CUDA in activities:
+            activities.discard(kinds.CUDA)
+            activities.add(kinds.CPU)
+            self._windows.warn_of_second_client(was_kept_off_gpu=True)
+
+    def _stopped(self, profile: Any, *_: Any, **__: Any) -> None:
+        if not self._windows.is_switching_here() and getattr(profile, "enabled", True):
+            self._end_ns = time.monotonic_ns()
+            self._windows.script_stops()
+
+    def _exported(self, _: Any, path: Any, *__: Any, **___: Any) -> None:
+        process = self._probe.process
+        if self._windows.is_switching_here() or not os.path.isfile(path) or not process.could_claim():
+            return
+        self._saved += 1
+        name = os.path.join("traces", f"script.{os.getpid()}.{self._saved}.pt.trace.json")
+        os.makedirs(os.path.join(process.rank_dir, "traces"), exist_ok=True)
+        shutil.copyfile(path, os.path.join(process.rank_dir, name))
+        times = {"start_ns": self._start_ns, "end_ns": self._end_ns, **_wall_clock()}
+        process.log("script_capture", name=f"script_{self._saved}", file=name, **times)
+
+
+def _wall_clock() -> dict[str, int]:
+    """Kineto writes Unix times."""
+    readings = [(time.monotonic_ns(), time.time_ns(), time.monotonic_ns()) for _ in range(3)]
+    before, unix_ns, after = min(readings, key=lambda reading: reading[2] - reading[0])
+    return {"unix_offset_ns": unix_ns - (before + after) // 2}

@@ -1,0 +1,57 @@
+"""What a window needs of a heavy tracer."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+NVIDIA_TOOLS = ("nvprof", "nsys", "ncu")
+
+
+class Tracer:
+    name = ""  # as --tracer has it
+    any_thread = True  # whether it can be stopped by a thread that did not start it
+
+    def start(self, stem: str) -> None:
+        """`stem` is the path of the file to be, less its suffix."""
+
+    def stop(self, keep: bool) -> dict[str, object]:
+        """Returns what gather must know of the saved trace: `file`, and perhaps `anchors_ns`."""
+        return {}
+
+    def marker(self, number: int) -> Any:
+        """The tracer's own mark for a step, as a context manager that has been entered."""
+        return None
+
+    def forked(self) -> None:
+        """Called in a child that was forked while the tracer ran."""
+
+
+class NvidiaTool(Tracer):
+    """nsys and ncu follow the window's NVTX range. nvprof has to be told."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def start(self, stem: str) -> None:
+        self._tell_nvprof("cuProfilerStart")
+
+    def stop(self, keep: bool) -> dict[str, object]:
+        self._tell_nvprof("cuProfilerStop")
+        return {}
+
+    def _tell_nvprof(self, function: str) -> None:
+        driver = loaded_cuda_driver() if self.name == "nvprof" else None
+        if driver is not None:
+            getattr(driver, function)()
+
+
+def loaded_cuda_driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)
+    except OSError:
+        return None

@@ -1,0 +1,282 @@
+"""Runs the heavy tracer in windows, one at a time, and gives way to the script's own profiler.
+
+Nobody knows at the start whether a job will reach the steps asked for, or have steps at all. So a *fallback* window
+opens as soon as the framework is up. It is thrown away when a window that was asked for opens.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import ctypes
+import os
+import time
+from time import monotonic_ns
+
+from .ranges import OWN_TIME, TRACER_WINDOW
+from .tracer import NVIDIA_TOOLS, NvidiaTool, Tracer
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+    from .process import Process
+    from .ranges import Ranges
+
+DEFAULT_STEPS = (3, 12)
+FALLBACK_STEPS = 2
+FALLBACK_SECONDS = 10
+IDLE_SECONDS = 30  # with no new step for this long, and for ten times the longest step, the loop is over
+_POLL_SECONDS = 0.1
+
+
+class Request:
+    """Asks for steps `first` to `last`, or for `seconds`, whichever ends sooner. `name` is the same on all ranks."""
+
+    def __init__(self, name: str, first: int = 0, last: float = float("inf"), seconds: float | None = None) -> None:
+        self.name, self.first, self.last, self.seconds = name, first, last, seconds
+        self.parts = 0  # more than one, if the script's own profiler came in between
+
+
+class _Window:
+    def __init__(self, request: Request, tracer: Tracer, range_id: int | None) -> None:
+        self.request, self.tracer, self.range_id = request, tracer, range_id
+        self.start_ns = self.progress_ns = monotonic_ns()
+        self.longest_step_ns = 0
+        self.thread = _thread.get_ident()
+
+    def is_overdue(self) -> bool:
+        now = monotonic_ns()
+        if self.request.seconds is not None:
+            return now - self.start_ns > self.request.seconds * 1e9
+        return now - self.progress_ns > max(IDLE_SECONDS * 1e9, 10 * self.longest_step_ns)
+
+
+class Windows:
+    """Any thread may call `request`. Each window is logged as `window_opened`, then `window_closed`."""
+
+    def __init__(self, process: Process, ranges: Ranges, at_exit: Callable[[], None]) -> None:
+        self._process, self._ranges, self._at_exit = process, ranges, at_exit
+        self._choice: str = process.settings["tracer"]
+        self.under_nvidia_tool = self._choice in NVIDIA_TOOLS
+        self._tracer: Tracer | None = NvidiaTool(self._choice) if self.under_nvidia_tool else None
+        self._tracer_is_busy = False  # whether its framework has done any work
+        first, last = process.settings["steps"] or DEFAULT_STEPS
+        self._planned = Request(f"steps_{first}-{last}", first, last)
+        self._requests = [self._planned]
+        self._fallback = Request("start", last=FALLBACK_STEPS, seconds=FALLBACK_SECONDS)
+        self._fallback_file: object = None
+        self._wants_fallback = self._choice != "ncu" and not (self.under_nvidia_tool and process.settings["steps"])
+        self._open: _Window | None = None
+        self._script_is_tracing = self._is_over = False
+        self._switching_thread: int | None = None
+        self._lock = _thread.RLock()
+        self._flag = os.path.join(process.rank_dir, "window.open")
+        self._stop_file = os.path.join(process.settings["run_dir"], "control", "stop")
+        self._pending_close = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(self._close_if_due)
+        os.register_at_fork(after_in_child=process.guarded("tracer", self._forked, in_workers=True))
+
+    @property
+    def is_open(self) -> bool:
+        return self._open is not None and self._open.request is not self._fallback
+
+    def is_switching_here(self) -> bool:
+        """Whether the caller was reached from mpiprof's own start or stop of a tracer."""
+        return self._switching_thread == _thread.get_ident()
+
+    def offer(self, tracer: Tracer, is_busy: bool = True) -> None:
+        """A framework is ready to be traced. `auto` prefers one that works to one that was only imported."""
+        if self._choice in ("auto", tracer.name) and (self._tracer is None or is_busy > self._tracer_is_busy):
+            self.prefer(tracer, is_busy)
+        self.open_fallback()
+
+    def prefer(self, tracer: Tracer, is_busy: bool = True) -> None:
+        """The steps come from this tracer's framework."""
+        if self._choice not in ("auto", tracer.name):
+            return
+        is_change = tracer is not self._tracer
+        self._tracer, self._tracer_is_busy = tracer, is_busy
+        if is_change and self._open and self._open.request is self._fallback:
+            self._close(keep=False)
+            self._wants_fallback = True
+            self.open_fallback()
+
+    def open_fallback(self) -> None:
+        if self._wants_fallback and self._tracer and self._process.could_claim():
+            self._wants_fallback = False
+            self._start(self._fallback)
+
+    def request(self, request: Request) -> None:
+        """One that names no first step opens now, if the tracer allows; else it opens with the next step."""
+        with self._lock:
+            self._requests = [*self._requests, request]
+            if not request.first and self._tracer and self._tracer.any_thread:
+                self._start(request)
+
+    def before_step(self, first: int, last: int) -> bool:
+        """Returns whether a tracer took time to start."""
+        window = self._open
+        if window is not None:
+            now = monotonic_ns()
+            window.longest_step_ns = max(window.longest_step_ns, now - window.progress_ns)
+            window.progress_ns = now
+        for request in self._requests:
+            if request.first <= last and first <= request.last:
+                return self._start(request)
+        return False
+
+    def after_step(self, count: int) -> bool:
+        """Returns whether a tracer took time to stop."""
+        window = self._open
+        if window is None or count < window.request.last:
+            return False
+        if window.request is self._fallback and (self.under_nvidia_tool or self._planned.first == count + 1):
+            return False  # The next step, if there is one, ends it without the cost of saving.
+        return self._close()
+
+    def marker(self, number: int) -> Any:
+        window = self._open
+        return window.tracer.marker(number) if window else None
+
+    def recount(self) -> None:
+        """Steps count from 1 again, so a window that the old count placed was in the wrong place."""
+        if self._open and self._open.request is self._planned and not self.under_nvidia_tool:
+            self._close(keep=False)
+        self._requests = [self._planned, *(request for request in self._requests if request is not self._planned)]
+
+    def script_starts(self) -> None:
+        """A process has one profiler, and the script's own comes first."""
+        with self._lock:
+            self._script_is_tracing, self._wants_fallback = True, False
+            if self._open and not self.under_nvidia_tool:
+                self._close(keep=self._open.request is not self._fallback)
+
+    def script_stops(self) -> None:
+        self._script_is_tracing = False
+
+    def warn_of_second_client(self, was_kept_off_gpu: bool) -> None:
+        outcome = "so it records only the host" if was_kept_off_gpu else "so expect no GPU events from it"
+        self._process.warn(
+            f"The script starts a profiler of its own, but CUPTI serves one client and {self._choice} has it, "
+            f"{outcome}. Leave out --tracer {self._choice} to give it the GPU."
+        )
+
+    def finish(self, steps: int | None) -> None:
+        """Saves what is open and opens no more. `steps` is how many the job had, if it ran to its end."""
+        self._is_over = True
+        self._close()
+        planned = self._planned
+        if steps is None or steps >= planned.first or not (self._fallback.parts or self._process.has_claim):
+            return
+        if self._tracer:
+            found = f"only {steps} step{'s' * (steps > 1)}" if steps else "no steps that mpiprof could follow"
+            traced = "the tracer covers its start instead" if self._fallback.parts else "they were not traced"
+            remedy = "Choose others with --steps." if steps else "Mark them with `with mpiprof.step():`."
+            message = f"The job had {found}, not steps {planned.first} to {planned.last}: {traced}. {remedy}"
+            self._process.log("window_missed", message=message)
+
+    def _start(self, request: Request) -> bool:
+        with self._lock:
+            tracer, window = self._tracer, self._open
+            if tracer is None or self._is_over or (self._script_is_tracing and not self.under_nvidia_tool):
+                return False
+            if window and (window.request is not self._fallback or request is self._fallback):
+                return False
+            request.parts += 1
+            if window and self.under_nvidia_tool:  # It may take only one range, so this one goes on.
+                window.request = request
+                tracer.start("")
+                return False
+            self._close(keep=False)
+            return bool(self._process.guarded("tracer", self._switch_on)(request, tracer))
+
+    def _switch_on(self, request: Request, tracer: Tracer) -> bool:
+        began_ns, directory = monotonic_ns(), os.path.join(self._process.rank_dir, "traces")
+        os.makedirs(directory, exist_ok=True)
+        if self._fallback_file and request is not self._fallback:
+            with contextlib.suppress(OSError):
+                os.remove(os.path.join(self._process.rank_dir, str(self._fallback_file)))
+            self._fallback_file = None
+        self._switching_thread = _thread.get_ident()
+        try:
+            tracer.start(os.path.join(directory, f"{request.name}.{os.getpid()}.{request.parts}"))
+        finally:
+            self._switching_thread = None
+        is_fallback = request is self._fallback
+        self._process.log("window_opened", name=request.name, tracer=tracer.name, fallback=is_fallback)
+        if not self.under_nvidia_tool:
+            with contextlib.suppress(OSError):
+                open(self._flag, "w").close()
+        self._ranges.until_now(OWN_TIME, began_ns)
+        # Gather gives a fallback its range, if it uses it.
+        range_id = None if is_fallback and not self.under_nvidia_tool else self._ranges.start(TRACER_WINDOW)
+        self._open = _Window(request, tracer, range_id)
+        # The last handler runs first: this one must come before the framework takes itself down.
+        atexit.unregister(self._at_exit)
+        atexit.register(self._at_exit)
+        _thread.start_new_thread(self._process.guarded("tracer", self._watch), (self._open,))
+        return True
+
+    def _close(self, keep: bool = True) -> bool:
+        with self._lock:
+            window, self._open = self._open, None
+            if window is None:
+                return False
+            end_ns, self._switching_thread = monotonic_ns(), _thread.get_ident()
+            if window.range_id is not None:
+                self._ranges.end(window.range_id)
+            overhead = self._ranges.start(OWN_TIME)
+            try:
+                saved = self._switch_off(window.tracer, keep)
+                name, is_fallback = window.request.name, window.request is self._fallback
+                self._process.log(
+                    "window_closed", name=name, fallback=is_fallback, start_ns=window.start_ns, end_ns=end_ns, **saved
+                )
+                if is_fallback:
+                    self._fallback_file = saved.get("file")
+                if window.request.seconds is not None:
+                    self._forget(window.request)
+            finally:
+                self._switching_thread = None
+                self._ranges.end(overhead)
+                with contextlib.suppress(OSError):
+                    os.remove(self._flag)
+            return True
+
+    def _switch_off(self, tracer: Tracer, keep: bool) -> dict[str, object]:
+        """Not behind the guard: after a fault elsewhere, a tracer that runs must still be stopped."""
+        try:
+            return tracer.stop(keep)
+        except Exception as error:
+            self._is_over = True
+            self._process.warn(f"mpiprof could not save the tracer's window: {type(error).__name__}: {error}")
+            return {}
+
+    def _forget(self, request: Request) -> None:
+        self._requests = [other for other in self._requests if other is not request]
+
+    def _watch(self, window: _Window) -> None:
+        """Runs in a thread of its own, since the script's may be blocked in a collective."""
+        while self._open is window:
+            time.sleep(_POLL_SECONDS)
+            if os.path.exists(self._stop_file):
+                self._is_over = True
+            if self._is_over or window.is_overdue():
+                if window.tracer.any_thread:
+                    self._close_if_due()
+                else:
+                    ctypes.pythonapi.Py_AddPendingCall(self._pending_close, None)  # The main thread will run it.
+
+    def _close_if_due(self, _: object = None) -> int:
+        with self._lock:
+            window = self._open
+            may_close = window and (window.tracer.any_thread or window.thread == _thread.get_ident())
+            if window and may_close and (self._is_over or window.is_overdue()):
+                self._close()
+        return 0
+
+    def _forked(self) -> None:
+        window, self._open = self._open, None
+        if window:
+            window.tracer.forked()
