@@ -11,10 +11,18 @@ from mpiprof.trace.tables import EXCHANGES, conform
 # The `comm` of collectives whose file does not name their communicator.
 UNNAMED_NCCL = "nccl"
 UNNAMED_GLOO = "gloo"
+UNNAMED_MPI = "mpi"
 
 
 def is_nccl() -> pl.Expr:
     return (pl.col("kind") == "kernel") & pl.col("name").str.contains(r"(?i)^(void )?(nccl|rccl|msccl)")
+
+
+def is_mpi_collective() -> pl.Expr:
+    blocking_collectives = (
+        "^MPI_(All(reduce|gather|toall)|Barrier|Bcast|Gather|Reduce|Scatter)(v|w|_scatter(_block)?)?$"
+    )
+    return (pl.col("kind") == "mpi") & pl.col("name").str.contains(blocking_collectives)
 
 
 def nccl_exchanges(events: pl.DataFrame) -> pl.DataFrame:
@@ -23,6 +31,13 @@ def nccl_exchanges(events: pl.DataFrame) -> pl.DataFrame:
 
 def blocking(events: pl.DataFrame) -> pl.DataFrame:
     """A row for each of `events`, which are collectives that begin and complete in one event."""
+    if "seq" not in events:
+        events = events.with_columns(seq=pl.lit(None, pl.Int64))
+    # A process that drives several GPUs is several sides of each collective.
+    one_side = pl.col("device").n_unique().over("comm") == 1
+    events = events.with_columns(
+        comm=pl.when(one_side).then("comm"), seq=pl.when(one_side, pl.len().over("comm", "seq") == 1).then("seq")
+    )
     rows = events.with_columns(
         role=pl.lit("collective"),
         wait_start_ns="start_ns",

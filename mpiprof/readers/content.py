@@ -8,7 +8,7 @@ from pathlib import Path
 from mpiprof.readers.source import NotATrace
 
 MAX_BYTES = 64 << 30
-HEAD_BYTES = 1 << 16
+HEAD_BYTES = 1 << 18
 CUT_OFF = "The file is cut off or damaged; what came before that point was read."
 _PIECE_BYTES = 1 << 16  # gzip loses the piece in which it finds a fault
 

@@ -11,7 +11,10 @@ import polars as pl
 from mpiprof.readers import chrome
 from mpiprof.readers.repair import repaired
 from mpiprof.readers.source import Source, integer_arg, unix_origin
+from mpiprof.trace.tables import Trace
 
+_READY = "ready"
+_MIN_NEGOTIATIONS = 20
 _CYCLE_TRACK = "Horovod cycles"
 _ELEMENT_BITS = r'"dtype":"[a-z]+(8|16|32|64)"'
 
@@ -22,29 +25,28 @@ def recognises(head: bytes) -> bool:
 
 
 def read(path: Path) -> list[Source]:
-    """The mark `rank N ready`, whose `peer` is N, is when rank 0 learnt that N had submitted the tensor."""
+    """The other ranks get only their `ready` marks: when rank 0 learnt that they had submitted a tensor."""
     file = chrome.load(path)
     slices = file.slices.join(file.names("process"), on="pid", how="left", maintain_order="left")
     peer = pl.when(pl.col("ph") == "X").then(pl.col("name").cast(pl.UInt16, strict=False)).cast(pl.Int32)
     tensor = pl.coalesce("process", pl.lit("tensor ") + pl.col("pid"))
     events = slices.with_columns(
         kind=pl.lit("horovod"),
-        name=pl.coalesce(pl.format("rank {} ready", peer), "name"),
-        peer=peer,
+        name=pl.when(peer.is_null()).then("name").otherwise(pl.lit(_READY)),
+        rank=peer.fill_null(0),
         track=pl.when(pl.col("pid") == "").then(pl.lit(_CYCLE_TRACK)).otherwise(tensor),
         bytes=_tensor_bytes(),
     )
     trace = repaired(events, file.losses, file.warnings)
-    last_peer = trace.events.select(pl.col("peer").max()).item()
     start_us = file.others.select(integer_arg("start_time_since_epoch_in_micros").max()).item()
+    origin_ns = unix_origin(trace.events, start_us and start_us * 1000)
+    traces = {
+        0: replace(trace, events=trace.events.filter(rank=0), warnings=(*trace.warnings, *_late_ranks(trace.events)))
+    }
+    traces |= {marks["rank"][0]: Trace(marks) for marks in trace.events.filter(pl.col("rank") > 0).partition_by("rank")}
     return [
-        Source(
-            replace(trace, warnings=(*trace.warnings, *_late_ranks(trace.events))),
-            rank=0,
-            size=None if last_peer is None else last_peer + 1,
-            origin_unix_ns=unix_origin(trace.events, start_us and start_us * 1000),
-            rank_0_only=True,
-        )
+        Source(traces[rank], rank=rank, size=max(traces) + 1, origin_unix_ns=origin_ns, on_clock_of_rank_0=True)
+        for rank in sorted(traces)
     ]
 
 
@@ -57,9 +59,9 @@ def _tensor_bytes() -> pl.Expr:
 
 
 def _late_ranks(events: pl.DataFrame) -> list[str]:
-    """Names the rank that the others waited for, if one accounts for most of all waiting."""
+    """Names the rank that the others waited for, if it was the same one most of the time."""
     negotiations = events.filter(pl.col("name").str.starts_with("NEGOTIATE_"), ~pl.col("unfinished"))
-    ready = events.drop_nulls("peer").select("track", "start_ns", "peer").sort("start_ns", maintain_order=True)
+    ready = events.filter(name=_READY).select("track", "start_ns", peer="rank").sort("start_ns", maintain_order=True)
     rounds = negotiations.select("track", "start_ns", round="start_ns").sort("start_ns")
     waits = (
         ready.join_asof(rounds, on="start_ns", by="track", check_sortedness=False)
@@ -68,7 +70,8 @@ def _late_ranks(events: pl.DataFrame) -> list[str]:
         .agg(pl.col("peer").last(), ranks=pl.len(), lead_ns=pl.col("start_ns").diff().last())
         .filter(pl.col("ranks") > 1)
     )
-    if waits.is_empty():
+    # Horovod names ranks only until a tensor is in its cache, and a late start says nothing of the steps.
+    if len(waits) < max(_MIN_NEGOTIATIONS, len(negotiations) // 2) or waits["track"].is_unique().all():
         return []
     peer, count, lead_ns = waits.group_by("peer").agg(pl.len(), pl.col("lead_ns").median()).sort("len", "peer").row(-1)
     if count * 2 <= len(waits):

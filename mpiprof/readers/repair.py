@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import polars as pl
 
+from mpiprof.readers.source import YEAR_2001_NS
 from mpiprof.trace.tables import EVENTS, GPU_KINDS, Trace, conform
 
 MAX_TIME_NS = 1 << 62  # so that sums and differences of times fit in 64 bits
@@ -18,15 +19,20 @@ _END = _START + pl.col("dur_ns")
 _ON_GPU = pl.col("kind").is_in(GPU_KINDS)
 
 
+def is_possible() -> pl.Expr:
+    in_range = _START.is_between(-MAX_TIME_NS >> 2, MAX_TIME_NS) & pl.col("dur_ns").is_between(0, MAX_DURATION_NS)
+    return in_range.fill_null(False)
+
+
 def repaired(events: pl.DataFrame, losses: Mapping[str, int] | None = None, warnings: Iterable[str] = ()) -> Trace:
     """A trace of `events`, with each change counted by name."""
     counts = Counter(losses)
     notes = list(warnings)
     events = conform(events, EVENTS).with_columns(pl.col("name").fill_null(""), pl.col("track").fill_null("unknown"))
     # CUPTI leaves zeros in a record whose work had not ended when it was flushed.
-    unstamped = (_ON_GPU & (_START == 0) & (pl.col("dur_ns") == 0)).fill_null(False)
-    possible = _START.is_between(-MAX_TIME_NS >> 2, MAX_TIME_NS) & pl.col("dur_ns").is_between(0, MAX_DURATION_NS)
-    for loss, bad in (("dropped_zero_timestamps", unstamped), ("dropped_impossible_times", ~possible.fill_null(False))):
+    among_unix_times = _START.max() > YEAR_2001_NS
+    unstamped = ((_START == 0) & ((_ON_GPU & (pl.col("dur_ns") == 0)) | among_unix_times)).fill_null(False)
+    for loss, bad in (("dropped_zero_timestamps", unstamped), ("dropped_impossible_times", ~is_possible())):
         counts[loss] += events.select(bad.sum()).item()
         events = events.filter(~bad) if counts[loss] else events
     events = _agreeing_with_launches(events, counts, notes)

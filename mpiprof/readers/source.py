@@ -14,7 +14,7 @@ NO_GPU_EVENTS = (
     "THE TRACE HAS NO GPU EVENTS, although the process had a GPU: its use is unknown, not zero. "
     "Look in the job's log for CUPTI errors, such as a missing libcupti or a second profiler."
 )
-_YEAR_2001_NS = 10**18
+YEAR_2001_NS = 10**18
 
 
 class NotATrace(MpiprofError):
@@ -34,7 +34,7 @@ class Source:
     gpu_index: str | None = None
     gpu_name: str | None = None
     origin_unix_ns: int | None = None  # the wall clock at the file's time 0; so 0 where its times are Unix times
-    rank_0_only: bool = False  # the tool records no other rank, and `size` counts those that this one heard of
+    on_clock_of_rank_0: bool = False  # rank 0 recorded it, whichever rank it tells of
 
     def without_steps(self) -> Source:
         """For a caller that has steps of its own: leaves out the file's, and the warning that it has none."""
@@ -45,7 +45,7 @@ class Source:
 
 def unix_origin(events: pl.DataFrame, stated_ns: int | None = None) -> int | None:
     """`origin_unix_ns` for `events`. No other clock reaches the size of a Unix time: that takes 31 years."""
-    if events.select((pl.col("start_ns").median() > _YEAR_2001_NS).fill_null(False)).item():
+    if events.select((pl.col("start_ns").median() > YEAR_2001_NS).fill_null(False)).item():
         return 0
     return stated_ns if stated_ns and 0 < stated_ns < 1 << 62 else None
 
