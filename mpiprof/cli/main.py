@@ -15,7 +15,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-# Each is a module of this package with EXAMPLES, add_arguments(parser) and execute(arguments) -> exit status.
+# Each is a module of this package with EXAMPLES, add_arguments(parser) and execute(arguments) -> exit status,
+# and, if argparse alone cannot split its words, parse(parser, words).
 COMMANDS = {
     "run": "launch a job, record it, gather its ranks and summarise (the default)",
     "gather": "rebuild a run's outputs from its raw files",
@@ -71,7 +72,8 @@ def _dispatch(words: list[str]) -> int:
         allow_abbrev=False,
     )
     command.add_arguments(parser)
-    status: int = command.execute(parser.parse_args(rest))
+    parse = getattr(command, "parse", argparse.ArgumentParser.parse_args)
+    status: int = command.execute(parse(parser, rest))
     return status
 
 

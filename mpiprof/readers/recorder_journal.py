@@ -52,7 +52,9 @@ def read_journal(path: Path) -> Journal | None:
         text=_texts(records),
     ).filter(kind > layout.TEXT)
     start, end = pl.col("start_ns"), pl.col("end_ns")
-    sound = frame.filter(start.is_between(1, _LATEST_PLAUSIBLE_NS), (end == 0) | end.is_between(start, _LATEST_PLAUSIBLE_NS))
+    sound = frame.filter(
+        start.is_between(1, _LATEST_PLAUSIBLE_NS), (end == 0) | end.is_between(start, _LATEST_PLAUSIBLE_NS)
+    )
     return Journal(header, sound, int(damaged) + (len(sound) < len(frame)))
 
 

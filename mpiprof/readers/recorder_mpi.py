@@ -36,7 +36,9 @@ def mpi_trace(
     events = _in_job_ranks(calls.update(known, on="call") if len(known) else calls, comms)
     return Trace(
         _events(events, until_ns),
-        _exchanges(_in_job_ranks(sides.filter(pl.col("peer").ne(layout.NO_PROCESS) | pl.col("rooted")), comms), journal),
+        _exchanges(
+            _in_job_ranks(sides.filter(pl.col("peer").ne(layout.NO_PROCESS) | pl.col("rooted")), comms), journal
+        ),
         losses={"dropped_unnamed_mpi_calls": len(all_calls) - len(calls)},
     )
 
@@ -76,7 +78,10 @@ def _posted(calls: pl.DataFrame, details: pl.DataFrame, journal: Journal) -> pl.
     made = calls.filter(~pl.col("blocking"))
     # A handle is used again, so a start belongs to whatever last happened to it.
     lives = pl.concat(
-        [made.select("link", "start_ns", "role", *_ENVELOPE), details.filter(_TYPE == layout.FREED)["link", "start_ns"]],
+        [
+            made.select("link", "start_ns", "role", *_ENVELOPE),
+            details.filter(_TYPE == layout.FREED)["link", "start_ns"],
+        ],
         how="diagonal",
     )
     starts = _with_call_name(details.filter(_TYPE == layout.STARTED), calls).drop(_ENVELOPE)
@@ -85,7 +90,9 @@ def _posted(calls: pl.DataFrame, details: pl.DataFrame, journal: Journal) -> pl.
         .filter(_ROLE.is_in(["send_init", "recv_init"]), ~journal.gap_between(pl.col("made_ns"), _START))
         .with_columns(_ROLE.str.strip_suffix("_init"), call=pl.lit(None, pl.UInt32), rooted=False)
     )
-    return pl.concat([made.filter(_ROLE.is_in(["send", "recv", "collective"])).select(columns), started.select(columns)])
+    return pl.concat(
+        [made.filter(_ROLE.is_in(["send", "recv", "collective"])).select(columns), started.select(columns)]
+    )
 
 
 def _completed(posted: pl.DataFrame, details: pl.DataFrame, journal: Journal) -> pl.DataFrame:

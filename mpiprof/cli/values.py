@@ -1,0 +1,32 @@
+"""Types for argparse."""
+
+import argparse
+import re
+import shlex
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def size_in_bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*([KMGT]?)(?:I?B)?", text.strip().upper())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500M or 2G")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+
+
+def gpu_list(text: str) -> list[str]:
+    tokens = [token.strip() for token in text.split(",") if token.strip()]
+    if len(set(tokens)) < len(tokens) or not all(re.fullmatch(r"[0-9]+|(GPU|MIG)-[\w/-]+", token) for token in tokens):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of different GPUs, such as 0,1 or their UUIDs")
+    return tokens
+
+
+def shell_words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from error

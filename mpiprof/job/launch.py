@@ -1,0 +1,99 @@
+"""Starts the launcher and waits for it, passing signals on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+
+import psutil
+
+from mpiprof.rank.child import on_parent_death, shell_status
+from mpiprof.rank.environment import inherited_environment
+from mpiprof.trace import raw
+
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_PASSED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT, signal.SIGTSTP)
+_SAVE_WINDOWS_S = 10.0
+_LINGER_S = 3.0
+
+
+def launch(command: list[str], environment: dict[str, str], run_dir: Path, meanwhile: Callable[[], object]) -> int:
+    """Returns the job's exit status. `meanwhile` runs once the job has started."""
+    # In a session of its own the launcher misses the terminal's Ctrl-C, so ranks can first save their tracers' windows.
+    process = subprocess.Popen(
+        command,
+        env=inherited_environment() | environment,
+        close_fds=False,
+        start_new_session=True,
+        preexec_fn=on_parent_death(signal.SIGTERM),
+    )
+    relay = _Relay(process, run_dir)
+    # One that is ignored, as under nohup, stays so.
+    numbers = [number for number in (*_ENDING, *_PASSED) if signal.getsignal(number) != signal.SIG_IGN]
+    handlers = {number: signal.signal(number, relay.receive) for number in numbers}
+    try:
+        meanwhile()
+        status = shell_status(process.wait())
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    _await_ranks(run_dir)
+    return 128 + relay.ended_by if relay.ended_by and (not status or relay.ended_by == signal.SIGINT) else status
+
+
+class _Relay:
+    def __init__(self, process: subprocess.Popen[bytes], run_dir: Path) -> None:
+        self._process = process
+        self._run_dir = run_dir
+        self.ended_by = 0
+
+    def receive(self, number: int, _: FrameType | None) -> None:
+        if number in _ENDING and not self.ended_by:
+            self.ended_by = number
+            threading.Thread(target=self._end, args=(number,), daemon=True).start()
+            return
+        self._send(number)
+        if number == signal.SIGTSTP:
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    def _end(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            (self._run_dir / raw.CONTROL).mkdir(exist_ok=True)
+            (self._run_dir / raw.CONTROL / raw.STOP_REQUEST).touch()
+            deadline = time.monotonic() + _SAVE_WINDOWS_S
+            if self._has_open_window():
+                print("mpiprof: saving the tracer's window; Ctrl-C again ends the job at once.", file=sys.stderr)
+            while self._has_open_window() and time.monotonic() < deadline:
+                time.sleep(0.05)
+        self._send(number)
+
+    def _has_open_window(self) -> bool:
+        return any(self._run_dir.glob(f"ranks/*/{raw.WINDOW_OPEN}"))
+
+    def _send(self, number: int) -> None:
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._process.pid, number)
+
+
+def _await_ranks(run_dir: Path) -> None:
+    """A launcher that is interrupted may return before this host's ranks are gone."""
+    supervisors = []
+    for path in run_dir.glob(f"ranks/*/{raw.RANK_STATE}"):
+        state = raw.load(path, raw.RankState)
+        if state and not state.ended and state.clock_id == raw.clock_id():
+            with contextlib.suppress(psutil.Error):
+                supervisor = psutil.Process(state.supervisor_pid)
+                if any(word.endswith("rank/__main__.py") for word in supervisor.cmdline()):
+                    supervisors.append(supervisor)
+    for supervisor in psutil.wait_procs(supervisors, timeout=_LINGER_S)[1]:
+        with contextlib.suppress(psutil.Error):
+            supervisor.kill()

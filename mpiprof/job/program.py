@@ -1,0 +1,48 @@
+"""Turns what the user typed into the command that each rank runs."""
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from mpiprof.errors import MpiprofError
+
+_TOOL_RECEIPTS = ("pipx_metadata.json", "uv-receipt.toml")
+_CPU_BINDERS = {"numactl", "taskset", "hwloc-bind", "likwid-pin"}
+
+
+def rank_command(words: list[str]) -> list[str]:
+    program = words[0]
+    if program.lower().endswith(".py") and (os.path.exists(program) or not shutil.which(program)):
+        words = [_interpreter(), *words]
+    elif not shutil.which(program):
+        if os.path.isfile(program):
+            hint = f"Write ./{program}." if os.access(program, os.X_OK) else "Name its interpreter, or `chmod +x` it."
+            raise MpiprofError(f"{program} cannot be run as it is.", hint)
+        raise MpiprofError(f"there is no program or script named {program}.", "Check its name and your PATH.")
+    if len(words) > 1 and re.fullmatch(r"python[\d.]*", Path(words[0]).name):
+        script = words[1]
+        if not script.startswith("-") and not os.path.exists(script):
+            raise MpiprofError(f"there is no script {script}.", "Check its name and the current directory.")
+    return words
+
+
+def binds_own_cpus(command: list[str]) -> bool:
+    return any(Path(word).name in _CPU_BINDERS for word in command)
+
+
+def short_name(command: list[str]) -> str:
+    """For naming a run."""
+    script = next((word for word in command if word.endswith((".py", ".sh"))), command[0])
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", Path(script).stem)[:40]
+
+
+def _interpreter() -> str:
+    """Installed apart as a tool, mpiprof's own Python has none of the user's packages."""
+    if not any(Path(sys.prefix, receipt).exists() for receipt in _TOOL_RECEIPTS):
+        return sys.executable
+    python = shutil.which("python") or shutil.which("python3")
+    if not python:
+        raise MpiprofError("there is no python on PATH.", "Activate the job's environment, or write its python out.")
+    return python

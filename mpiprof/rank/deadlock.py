@@ -1,0 +1,52 @@
+"""After a rank has failed, tells whether the rest will wait for it for ever. A rank that still works is never ended."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpiprof.rank.activity import mpi_is_live, open_calls
+from mpiprof.trace import raw
+
+_SECOND_NS = 10**9
+STUCK_AFTER_NS = 3 * _SECOND_NS
+_FAILED_AND_IDLE_NS = 30 * _SECOND_NS  # for a failed rank that hangs on its way out, outside MPI
+_LOG_BYTES = 16384  # Writing less than this is a progress bar, not a checkpoint.
+_FINALIZE = "MPI_Finalize"
+
+
+@dataclass
+class StuckWatch:
+    rank_dir: Path
+    bytes_written: int = 0
+    wrote_ns: int = 0
+
+    def stuck_in(self, bytes_written: int, failure: raw.ProbeNote | None) -> str | None:
+        """The call in which this rank has made no progress, if there is one."""
+        now_ns = time.monotonic_ns()
+        if bytes_written - self.bytes_written > _LOG_BYTES:
+            self.wrote_ns = now_ns
+        self.bytes_written = bytes_written
+        for call in open_calls(self.rank_dir, polled_after_ns=now_ns - _SECOND_NS):
+            still_ns = now_ns - max(call.record.start_ns, self.wrote_ns)
+            if still_ns > STUCK_AFTER_NS and not call.name.startswith("MPI_File_"):
+                return call.name
+        if failure and now_ns - max(failure.time_ns, self.wrote_ns) > _FAILED_AND_IDLE_NS:
+            return _FINALIZE
+        return None
+
+
+def is_deadlocked(run_dir: Path, size: int) -> bool:
+    hopeless = False
+    for rank in range(size):
+        directory = raw.rank_dir(run_dir, rank)
+        state, pulse = raw.load(directory / raw.RANK_STATE, raw.RankState), raw.load(directory / raw.PULSE, raw.Pulse)
+        if state and state.ended:
+            hopeless |= mpi_is_live(directory)
+        elif pulse and pulse.stuck_in:
+            # If all are in MPI_Finalize it is only slow.
+            hopeless |= pulse.stuck_in != _FINALIZE
+        else:
+            return False
+    return hopeless

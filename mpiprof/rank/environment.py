@@ -1,0 +1,66 @@
+"""The variables that put the recorder and the probe into a rank."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import socket
+from pathlib import Path
+
+from mpiprof import recorder
+from mpiprof.rank.binding import VISIBLE, Binding
+from mpiprof.rank.identity import Identity
+from mpiprof.rank.settings import Settings
+
+PROBE_BOOT = Path(recorder.__file__).parents[1] / "probe" / "boot"
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
+
+
+def inherited_environment() -> dict[str, str]:
+    """The environment as this process was given it: in the C locale Python adds LC_CTYPE at its start."""
+    given = Path("/proc/self/environ").read_bytes().split(b"\0")
+    environment = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}
+    return environment | {"LC_CTYPE": os.fsdecode(entry[9:]) for entry in given if entry.startswith(b"LC_CTYPE=")}
+
+
+def recording_environment(
+    base: dict[str, str], settings: Settings, identity: Identity, binding: Binding, directory: Path
+) -> dict[str, str]:
+    """`base`, with what makes a process record into `directory`."""
+    environment = dict(base)
+    library = str(_listable(recorder.LIBRARY, "[ :]")) if recorder.LIBRARY.exists() else None
+    if library:
+        # First, since another tool's MPI wrappers call PMPI_ past ours; but a sanitizer insists on that place.
+        preloads = [library, base.get("LD_PRELOAD", "")]
+        environment["LD_PRELOAD"] = ":".join(filter(None, reversed(preloads) if "san.so" in preloads[1] else preloads))
+        environment["NVTX_INJECTION64_PATH"] = base.get("NVTX_INJECTION64_PATH") or library
+    if binding.visible is not None:
+        environment[VISIBLE] = binding.visible
+    traced = settings.trace_ranks is None or identity.rank in settings.trace_ranks
+    gpu = {"restore": ",".join(gpu.token for gpu in binding.listed), "mask": binding.visible, "own": binding.own}
+    probe = {
+        "rank": identity.rank,
+        "size": identity.size,
+        "local_rank": identity.local_rank,
+        "host": socket.gethostname(),
+        "run_dir": settings.run_dir,
+        "rank_dir": str(directory),
+        "recorder": library,
+        "tracer": settings.tracer if traced else "none",
+        "steps": settings.steps,
+        "gpu": gpu if binding.masked and settings.bind_gpu != "mask" else None,
+    }
+    return environment | {
+        "PYTHONPATH": ":".join(filter(None, [str(_listable(PROBE_BOOT, ":")), base.get("PYTHONPATH")])),
+        "MPIPROF_PROBE": json.dumps(probe),
+        "MPIPROF_RANK_DIR": str(directory),
+        "MPIPROF_MAX_BYTES": str(settings.max_bytes),
+    }
+
+
+def _listable(path: Path, separators: str) -> Path:
+    """A name for `path` that can stand in a list, which has no quoting. It is good while this process lives."""
+    if not re.search(separators, str(path)):
+        return path
+    return Path(f"/proc/{os.getpid()}/fd/{os.open(path.parent, os.O_PATH)}") / path.name

@@ -1,0 +1,81 @@
+"""The supervisor's work while its rank runs. It has threads of its own, so that a slow disk delays no signal."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from mpiprof.rank.child import Child
+from mpiprof.rank.deadlock import StuckWatch, is_deadlocked
+from mpiprof.rank.sampler import Sampler
+from mpiprof.rank.settings import Settings
+from mpiprof.rank.state_file import StateFile
+from mpiprof.trace import raw
+from mpiprof.trace.files import write_json
+
+_SAMPLE_S = 0.1
+_PULSE_S = 1.0
+_HEAD_START_PULSES = 3  # The failed rank goes first, so that the launcher reports its status.
+
+
+class Monitor:
+    def __init__(self, settings: Settings, state: StateFile, child: Child) -> None:
+        self._run_dir = Path(settings.run_dir)
+        self._state = state
+        self._child = child
+        self._sampler = Sampler(
+            child.pid, state.directory, state.now.gpus, state.now.local_rank == 0, settings.max_bytes // 8
+        )
+        self._watch = StuckWatch(state.directory)
+        self._deadlocked_pulses = 0
+        self._stopped = threading.Event()
+
+    def start(self) -> None:
+        for task, interval_s in ((self._sampler.sample, _SAMPLE_S), (self._pulse, _PULSE_S)):
+            threading.Thread(target=self._repeat, args=(task, interval_s), daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._state.update(used_gpus=self._sampler.used_gpus())
+
+    def _repeat(self, task: Callable[[], None], interval_s: float) -> None:
+        try:
+            while not self._stopped.is_set():
+                with contextlib.suppress(OSError):  # The disk may be full, or the directory gone, for now.
+                    task()
+                time.sleep(interval_s)
+        except Exception as error:
+            self._state.warn(f"A fault in mpiprof stopped its watch of this rank: {error!r}")
+
+    def _pulse(self) -> None:
+        if self._sampler.used_gpus() != self._state.now.used_gpus:
+            self._state.update(used_gpus=self._sampler.used_gpus())
+        failure = own_failure(self._state.directory)
+        if failure:
+            announce_failure(self._run_dir)
+        written = self._sampler.bytes_written()
+        any_failed = (self._run_dir / raw.CONTROL / raw.FAILURE_NOTICE).exists()
+        stuck_in = self._watch.stuck_in(written, failure) if any_failed else None
+        pulse = raw.Pulse(
+            at=raw.Instant.now(), counters=self._sampler.latest(), bytes_written=written, stuck_in=stuck_in
+        )
+        write_json(self._state.directory / raw.PULSE, pulse)
+        deadlocked = stuck_in and is_deadlocked(self._run_dir, self._state.now.size)
+        self._deadlocked_pulses = self._deadlocked_pulses + 1 if deadlocked else 0
+        # Twice in a row, since other ranks' pulses are up to a second old.
+        if self._deadlocked_pulses > (1 if failure else 1 + _HEAD_START_PULSES):
+            self._state.note_stop(raw.DEADLOCK)
+            self._child.kill()
+
+
+def own_failure(rank_dir: Path) -> raw.ProbeNote | None:
+    return next(iter(raw.probe_notes(rank_dir, "failure")), None)
+
+
+def announce_failure(run_dir: Path) -> None:
+    with contextlib.suppress(OSError):
+        (run_dir / raw.CONTROL).mkdir(exist_ok=True)
+        (run_dir / raw.CONTROL / raw.FAILURE_NOTICE).touch()

@@ -1,0 +1,43 @@
+"""Makes the directory of a new run, without harming an old one."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from mpiprof.errors import MpiprofError
+from mpiprof.trace import raw
+from mpiprof.trace.manifest import MANIFEST
+
+_RUN_DIRECTORIES = ("ranks", "events", "exchanges", "counters", "tensorboard", "captures", "clocks", raw.CONTROL)
+_RUN_FILES = (MANIFEST, raw.JOB, "timeline.pftrace", "report.html")
+
+
+def check_free(path: Path, force: bool) -> None:
+    if not path.exists():
+        return
+    if not path.is_dir():
+        raise MpiprofError(f"{path} is a file.", "Give -o a new directory.")
+    if not any(path.iterdir()):
+        return
+    if not any((path / name).exists() for name in (MANIFEST, raw.JOB)):
+        if not force or any((path / name).exists() for name in (*_RUN_DIRECTORIES, *_RUN_FILES)):
+            raise MpiprofError(f"{path} holds files that are not a run.", "Give -o a new directory.")
+    elif not force:
+        raise MpiprofError(f"{path} holds an earlier run.", "Give -o a new directory, or replace it with --force.")
+
+
+def claim_directory(path: Path, force: bool) -> None:
+    """With `force`, removes an earlier run's files, and no others."""
+    try:
+        check_free(path, force)
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+        for name in _RUN_DIRECTORIES:
+            if (path / name).exists():
+                shutil.rmtree(path / name)
+        for name in _RUN_FILES:
+            (path / name).unlink(missing_ok=True)
+    except OSError as error:
+        raise MpiprofError(
+            f"cannot write to {path}: {error.strerror or error}.", "Give -o a directory that you can write to."
+        ) from error
