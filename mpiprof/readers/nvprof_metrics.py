@@ -66,10 +66,11 @@ def _names(path: Path, values: Values) -> dict[int, str]:
             result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_NVPROF_SECONDS)
         except (OSError, subprocess.TimeoutExpired):
             return {}
-    lines = result.stderr
-    rows = list(csv.reader([line for line in lines.splitlines() if line.startswith('"')][:2]))
-    if len(rows) < 2 or len(rows[0]) != len(rows[1]) or len(rows[0]) <= len(values):
+    rows = list(csv.reader([line for line in result.stderr.splitlines() if line.startswith('"')][:2]))
+    # A name such as `sm_efficiency (7)` is one multiprocessor's share.
+    columns = [column for column in zip(*rows, strict=False) if not column[0].endswith(")")]
+    if len(rows) < 2 or len(columns) <= len(values):
         return {}
-    pairs = list(zip(sorted(values), rows[0][-len(values) :], rows[1][-len(values) :], strict=True))
-    agree = all(int(printed) == values[key] for key, _, printed in pairs if printed.isdecimal())
-    return {key: name for key, name, _ in pairs} if agree else {}
+    printed = dict(zip(sorted(values), columns[-len(values) :], strict=True))
+    agree = all(int(text) == values[key] for key, (_, text) in printed.items() if text.isdecimal())
+    return {key: name for key, (name, _) in printed.items()} if agree else {}

@@ -1,0 +1,81 @@
+"""`mpiprof merge`: a run from traces that were recorded without mpiprof."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mpiprof.gather.merge import Merged
+
+EXAMPLES = """\
+  mpiprof merge timeline.*.nvprof -o run
+  mpiprof merge node1/ node2/ horovod_timeline.json -o run
+  mpiprof merge a.sqlite b.sqlite --rank a.sqlite=1 --rank b.sqlite=0 -o run"""
+
+_EVIDENCE = {
+    "content": "stated in the file",
+    "name": "from the file's name",
+    "order": "by the order of the files",
+    "--rank": "from --rank",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="FILE|DIR",
+        help="traces of nvprof, nsys, TensorFlow, JAX, PyTorch or Horovod, gzipped or not, or directories of them",
+    )
+    parser.add_argument("-o", "--output", required=True, type=Path, metavar="RUN", help="the run directory to make")
+    parser.add_argument("--force", action="store_true", help="replace an earlier run")
+    parser.add_argument(
+        "--rank",
+        action="append",
+        default=[],
+        type=_file_and_rank,
+        metavar="FILE=N",
+        help="give a file, or those that match a pattern, rank N; may be repeated",
+    )
+    parser.add_argument(
+        "--rank-from",
+        choices=["content", "name", "order"],
+        default="content",
+        help="where to look first for each file's rank; the choices after it follow (default: content)",
+    )
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from mpiprof.gather.merge import merge
+    from mpiprof.gather.outputs import write_outputs
+
+    merged = merge(arguments.paths, arguments.output, arguments.force, arguments.rank, arguments.rank_from)
+    print(*_decisions(merged), *merged.skipped, "", sep="\n", file=sys.stderr)
+    print(write_outputs(merged.run), file=sys.stderr)
+    return 0
+
+
+def _file_and_rank(text: str) -> tuple[str, int]:
+    file, _, rank = text.rpartition("=")
+    if not file or not rank.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not FILE=N")
+    return file, int(rank)
+
+
+def _decisions(merged: Merged) -> list[str]:
+    lines = []
+    assignments = iter(merged.assignments)
+    for info in merged.run.manifest.ranks:
+        error_ns = info.clock.error_ns
+        bound = "no error bound" if error_ns is None else f"within {error_ns / 1000:,.1f} us"
+        losses = "".join(f"; {name.replace('_', ' ')}: {count:,}" for name, count in info.losses.items())
+        lines.append(f"rank {info.rank}: clock {info.clock.method}, {bound}{losses}")
+        for file, assignment in zip(info.sources, assignments, strict=False):
+            pid = assignment.part.source.pid
+            process = "" if pid is None else f", pid {pid}"
+            lines.append(f"  {file} ({assignment.part.format}{process}; rank {_EVIDENCE[assignment.evidence]})")
+    return lines
