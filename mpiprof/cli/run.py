@@ -14,6 +14,7 @@ EXAMPLES = """\
   mpiprof -np 2 --gpus 0,1 numactl -N 0 -m 0 python vgg.py
   mpiprof -np 8 ./solver input.dat"""
 
+_TRACERS = ["auto", "tf", "torch", "jax", "nvprof", "nsys", "ncu", "none"]
 _SWITCHES = {"-h", "--help", "--force", "--dry-run", "--quiet"}
 
 
@@ -41,14 +42,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bind-cpu", choices=["auto", "share", "none"], help="auto: a share of the cores, unless that is one CPU")
 
     add = parser.add_argument_group("recording").add_argument
-    add("--tracer", choices=["auto", "tf", "torch", "jax", "none"], default="auto", help="auto follows the script")
+    add("--tracer", choices=_TRACERS, default="auto", help="auto follows the framework that the script imports")
     add("--steps", metavar="A:B", type=parse_steps, help="the tracer's window; default: about ten after warm-up")
     add("--trace-ranks", metavar="LIST", type=parse_ranks, help="the ranks that run the tracer, as 0-3,7")
+    add("--metrics", metavar="LIST", type=values.names, default=[], help="hardware counters, through ncu or nvprof")
+    add("--capture-on-slow", metavar="FACTOR", type=values.factor, help="trace when steps become this much slower")
+    add(
+        "--hang-timeout",
+        dest="hang_timeout_s",
+        metavar="S",
+        type=values.seconds,
+        help="explain a hang that lasts this long, and end the job",
+    )
     add("--max-size", dest="max_bytes", metavar="SIZE", type=values.size_in_bytes, help="default: 512M a rank")
 
     add = parser.add_argument_group("output").add_argument
     add("-o", "--output", metavar="RUN", type=Path, help="the run directory; default: a new one")
     add("--force", action="store_true", help="replace an earlier run there")
+    add("--upload", metavar="URL", help="copy the outputs to a bucket or directory")
     add("--quiet", action="store_true", help="print no summary")
 
 

@@ -11,6 +11,26 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def seconds(text: str) -> float:
+    return _number_above(0, text)
+
+
+def factor(text: str) -> float:
+    return _number_above(1, text)
+
+
+def _number_above(least: int, text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?|\.[0-9]+", text) or float(text) <= least:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above {least}")
+    return float(text)
+
+
+def names(text: str) -> list[str]:
+    if not text.strip(", "):
+        raise argparse.ArgumentTypeError("the list is empty")
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
 def size_in_bytes(text: str) -> int:
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*([KMGT]?)(?:I?B)?", text.strip().upper())
     if not match:

@@ -5,21 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-from mpiprof.gather import framework_traces
-from mpiprof.readers import probe_ranges, recorder, samples
+from mpiprof.gather import framework_traces, nvidia_traces
+from mpiprof.readers import horovod_calls, probe_ranges, recorder, samples
 from mpiprof.trace import raw
 from mpiprof.trace.manifest import RankInfo
 from mpiprof.trace.tables import Trace
 
 
 def _recorded(rank_dir: Path) -> Trace:
-    return probe_ranges.interpret(recorder.read(rank_dir, last_alive_ns(rank_dir)))
+    trace = recorder.read(rank_dir, last_alive_ns(rank_dir))
+    return probe_ranges.interpret(horovod_calls.interpret(trace, rank_dir))
 
 
 # Each gives its part of a rank, on the host's monotonic clock.
 _PARTS: dict[str, Callable[[Path], Trace]] = {
     "recorder": _recorded,
     "framework": framework_traces.read,
+    "NVIDIA": nvidia_traces.read,
     "resource": samples.read,
 }
 
@@ -32,7 +34,7 @@ def read_rank(rank_dir: Path) -> Trace:
             parts.append(read(rank_dir))
         except Exception as error:
             warning = f"The {name} files could not be read: {error}"
-            parts.append(Trace(losses={f"unreadable_{name}_files": 1}, warnings=(warning,)))
+            parts.append(Trace(losses={f"unreadable_{name.lower()}_files": 1}, warnings=(warning,)))
     return Trace.joined(parts)
 
 

@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mpiprof import recorder
+from mpiprof.doctor.before_launch import launch_warnings
 from mpiprof.errors import MpiprofError
 from mpiprof.job import program
 from mpiprof.job.request import Request
+from mpiprof.job.tracer_plan import settle_tracer
 from mpiprof.launchers.base import Launcher, Placement
 from mpiprof.launchers.find import find_launcher
 from mpiprof.rank import hardware
@@ -35,6 +37,7 @@ class Plan:
     settings: Settings
     bindings: list[Binding]
     warnings: list[str]
+    request: Request
 
 
 def plan_job(request: Request) -> Plan:
@@ -62,11 +65,15 @@ def plan_job(request: Request) -> Plan:
         tracer=request.tracer,
         steps=request.steps,
         trace_ranks=request.trace_ranks,
+        metrics=request.metrics,
+        capture_on_slow=request.capture_on_slow,
         max_bytes=_bytes_a_rank(request.max_bytes, size),
     )
+    settings, tracer_warnings = settle_tracer(settings, size)
     bindings = bind(settings, size, os.environ | values, hardware.find_gpus(), hardware.find_cores())
+    warnings = [*_warnings(settings, bindings), *tracer_warnings, *launch_warnings(settings)]
     words = [*launch.words, *supervisor_command(settings)]
-    return Plan(run_dir, size, launcher, words, launch.environment, settings, bindings, _warnings(settings, bindings))
+    return Plan(run_dir, size, launcher, words, launch.environment, settings, bindings, warnings, request)
 
 
 def describe(plan: Plan) -> str:

@@ -22,4 +22,8 @@ class Request:
     tracer: str = "auto"
     steps: tuple[int, int] | None = None
     trace_ranks: list[int] | None = None
+    metrics: list[str] = field(default_factory=list)
+    capture_on_slow: float | None = None
+    hang_timeout_s: float | None = None
+    upload: str | None = None
     max_bytes: int | None = None  # for the whole run

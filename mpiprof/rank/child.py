@@ -14,8 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-_FORWARDED = {signal.Signals[f"SIG{name}"] for name in ["HUP", "INT", "QUIT", "ABRT", "USR1", "USR2", "ALRM", "TERM", "URG", "XCPU", "TSTP"]}
 _ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGABRT, signal.SIGTERM}
+_FORWARDED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGURG, signal.SIGXCPU, signal.SIGTSTP}
 _PR_SET_PDEATHSIG = 1
 _BROADCAST_S = 0.03  # Slurm signals a step's processes one by one.
 

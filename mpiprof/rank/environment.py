@@ -19,9 +19,8 @@ THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TF_NUM_INTRAOP_THREAD
 
 def inherited_environment() -> dict[str, str]:
     """The environment as this process was given it: in the C locale Python adds LC_CTYPE at its start."""
-    given = Path("/proc/self/environ").read_bytes().split(b"\0")
-    environment = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}
-    return environment | {"LC_CTYPE": os.fsdecode(entry[9:]) for entry in given if entry.startswith(b"LC_CTYPE=")}
+    entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    return {name: value for name, has_value, value in (entry.partition("=") for entry in entries) if name and has_value}
 
 
 def recording_environment(
@@ -49,6 +48,7 @@ def recording_environment(
         "recorder": library,
         "tracer": settings.tracer if traced else "none",
         "steps": settings.steps,
+        "capture_on_slow": settings.capture_on_slow,
         "gpu": gpu if binding.masked and settings.bind_gpu != "mask" else None,
     }
     return environment | {

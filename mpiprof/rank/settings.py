@@ -25,6 +25,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     tracer: str = "auto"
     steps: tuple[int, int] | None = None
     trace_ranks: list[int] | None = None
+    metrics: list[str] = []
+    capture_on_slow: float | None = None
     max_bytes: int = DEFAULT_MAX_BYTES  # of this rank's records and samples
 
 

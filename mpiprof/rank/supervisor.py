@@ -16,6 +16,7 @@ from mpiprof.rank.identity import Identity, identify
 from mpiprof.rank.monitor import Monitor, announce_failure, own_failure
 from mpiprof.rank.settings import Settings
 from mpiprof.rank.state_file import StateFile
+from mpiprof.rank.tracers import command_status, under_tracer
 from mpiprof.trace import raw
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell's
@@ -23,7 +24,7 @@ _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell's
 
 def supervise(settings: Settings) -> NoReturn:
     environment = inherited_environment() | settings.environment
-    state, cpus = None, None
+    state, cpus, command = None, None, settings.command
     try:
         identity = identify(environment)
         if identity is None:
@@ -34,11 +35,12 @@ def supervise(settings: Settings) -> NoReturn:
         environment = recording_environment(environment, settings, identity, binding, directory)
         cpus = binding.cpus
         directory.mkdir(parents=True, exist_ok=True)
+        command, environment = under_tracer(settings, identity, directory, command, environment)
         state = StateFile(directory, _first_state(settings, identity, binding, environment))
     except Exception as error:
         print(f"mpiprof: a rank on {socket.gethostname()} runs unrecorded: {error}", file=sys.stderr)
     try:
-        child = Child(settings.command, environment, cpus)
+        child = Child(command, environment, cpus)
     except OSError as error:
         message = f"cannot start {settings.command[0]} on {socket.gethostname()}: {error.strerror}."
         print(f"mpiprof: {message}", file=sys.stderr)
@@ -78,6 +80,7 @@ def _watch(settings: Settings, state: StateFile, child: Child) -> int:
     except Exception as error:
         state.warn(f"Resources were not sampled: {error!r}")
     status, usage = child.wait(lambda number: state.note_stop(number.name))
+    status = command_status(state.directory, status)
     if state.now.stopped_by == raw.DEADLOCK and (failure := own_failure(state.directory)):
         status = failure.exit_code & 0xFF or 1
     state.update(

@@ -54,3 +54,14 @@ struct callback_table {
     size_t size;
     int (*get_functions)(int module, nvtx_function ***slots, unsigned *last_slot);
 };
+
+enum { PAYLOAD_EXTENSION = 2, DOMAIN_IS_ENABLED = 7 };
+
+struct extension {
+    uint16_t nvtx_version, size, id, compatibility;
+    size_t segment_count;
+    struct {
+        size_t id, slot_count;
+        word *slots;
+    } *segments;
+};

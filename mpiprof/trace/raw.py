@@ -123,7 +123,7 @@ def probe_notes(directory: Path, event: str) -> list[ProbeNote]:
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):
-    """job.json, which mpiprof writes when it starts a job and when the job ends. The run's clock starts at `started`."""
+    """job.json, which mpiprof writes when a job starts and when it ends. The run's clock starts at `started`."""
 
     command: list[str]
     launcher: str | None = None

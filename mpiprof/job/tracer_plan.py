@@ -1,0 +1,5 @@
+from mpiprof.rank.settings import Settings
+
+
+def settle_tracer(settings: Settings, size: int) -> tuple[Settings, list[str]]:
+    return settings, []
