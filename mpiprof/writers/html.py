@@ -10,6 +10,7 @@ import msgspec
 
 from mpiprof import __version__
 from mpiprof.analysis.report import Breakdown, RankReport, Report
+from mpiprof.analysis.wording import counted
 from mpiprof.trace.files import replacing
 from mpiprof.trace.selection import format_ranks
 from mpiprof.trace.store import StoredRun
@@ -42,7 +43,7 @@ def _template() -> jinja2.Template:
         duration=report_text.duration,
         size=report_text.size,
         percent=report_text.percent,
-        counted=report_text.counted,
+        counted=counted,
         text=lambda text, limit=2000: report_text.printable(text or report_text.UNKNOWN, limit),
         thousands="{:,}".format,
         spans=format_ranks,
@@ -71,12 +72,13 @@ def _contents(run: StoredRun, report: Report) -> dict[str, object]:
         "gaps": gaps if len(gaps) <= _NOTES else report_notes.folded(gaps),
         "notable": notable,
         "blamed": blamed,
-        "step_grids": html_heat.step_grids(report.heat_map),
+        "blamed_first": sorted(report.ranks, key=lambda rank: not is_short and rank.rank not in blamed),
+        "step_grids": html_heat.step_grids(report.heat_map, blamed),
         "message_grid": html_heat.message_grid(report.matrix),
         "part_names": _PARTS,
         "shares": _shares,
         "columns": [] if is_short else _columns(report.ranks),
-        "column_ticks": [] if is_short else html_heat.ticks([(rank.rank, rank.rank) for rank in report.ranks]),
+        "column_ticks": [] if is_short else html_heat.ticks([(rank.rank, rank.rank) for rank in report.ranks], blamed),
         "plotted": plotted,
         "resources": html_plots.resources(run, plotted),
         "bins": html_plots.BINS,

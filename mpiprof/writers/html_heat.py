@@ -15,9 +15,10 @@ from mpiprof.analysis.report import HeatMap, Matrix
 from mpiprof.writers.report_text import duration, size
 
 Spans = Sequence[tuple[int, int]]
+Tick = tuple[float, int, bool]  # per cent along the axis, the label, and whether it stands out
 # From least to most; report.css has the same in the legend.
 _RAMP = np.array([(253, 246, 227), (250, 204, 120), (235, 125, 60), (186, 46, 62), (90, 18, 66)])
-_TICKS = 10
+_TICKS = 16
 # The colours span at least this part of a step, or the noise of a healthy job would look like a pattern.
 _LEAST_SPAN = 0.3
 
@@ -30,12 +31,12 @@ class Grid:
     low: str
     high: str
     height_px: int
-    row_ticks: list[tuple[float, int]]  # per cent along the axis, and the label
-    column_ticks: list[tuple[float, int]]
+    row_ticks: list[Tick]
+    column_ticks: list[Tick]
     readout: dict[str, object]  # for report.js, which shows the cell under the pointer
 
 
-def step_grids(heat_map: HeatMap | None) -> list[Grid]:
+def step_grids(heat_map: HeatMap | None, blamed: Sequence[int]) -> list[Grid]:
     if heat_map is None or not heat_map.steps or not heat_map.ranks:
         return []
     step_ns, waiting_ns = np.array(heat_map.step_ns, float), np.array(heat_map.waiting_ns, float)
@@ -57,7 +58,7 @@ def step_grids(heat_map: HeatMap | None) -> list[Grid]:
             low = float(np.percentile(known, 1))
             high = max(float(np.percentile(known, 99.9)), low + least_span_ns)
             axes = ("rank", heat_map.ranks), ("step", heat_map.steps)
-            grids.append(_grid(title, explanation, cells, (low, high), axes, duration, faded=~measured))
+            grids.append(_grid(title, explanation, cells, (low, high), axes, duration, faded=~measured, blamed=blamed))
     return grids
 
 
@@ -78,6 +79,7 @@ def _grid(
     axes: tuple[tuple[str, Spans], tuple[str, Spans]],
     shown: Callable[[float], str],
     faded: NDArray[np.bool_] | None = None,
+    blamed: Sequence[int] = (),
 ) -> Grid:
     low, high = limits
     position = (np.nan_to_num(cells) - low) / max(high - low, 1)
@@ -93,12 +95,20 @@ def _grid(
     }
     height_px = len(rows) * max(min(28, 400 // len(rows)), 2)
     image = base64.b64encode(_png(pixels.astype(np.uint8))).decode()
-    return Grid(title, explanation, image, shown(low), shown(high), height_px, ticks(rows), ticks(columns), readout)
+    return Grid(
+        title, explanation, image, shown(low), shown(high), height_px, ticks(rows, blamed), ticks(columns), readout
+    )
 
 
-def ticks(spans: Spans) -> list[tuple[float, int]]:
-    every = -(-len(spans) // _TICKS)
-    return [(round((index + 0.5) / len(spans) * 100, 2), spans[index][0]) for index in range(0, len(spans), every)]
+def ticks(spans: Spans, marked: Sequence[int] = ()) -> list[Tick]:
+    """The `marked` numbers, then others at even distances, wherever there is room."""
+    every = 1 << ((len(spans) - 1) // _TICKS).bit_length()
+    wanted = [(i, number) for number in marked[:_TICKS] for i, span in enumerate(spans) if span[0] <= number <= span[1]]
+    placed: dict[int, int] = {}
+    for index, number in [*wanted, *((index, spans[index][0]) for index in range(0, len(spans), every))]:
+        if all(abs(index - other) > every // 2 for other in placed):
+            placed[index] = number
+    return [(round((index + 0.5) / len(spans) * 100, 2), number, number in marked) for index, number in placed.items()]
 
 
 def _png(pixels: NDArray[np.uint8]) -> bytes:

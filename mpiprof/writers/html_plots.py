@@ -106,7 +106,7 @@ def _plot(title: str, unit: str, rows: pl.DataFrame, chosen: Sequence[int]) -> P
     values = np.full((len(series), BINS), np.nan)
     values[series_of_row, rows["bin"].to_numpy()] = rows["value"].to_numpy()
     values = _held_back(values)
-    top = _round_up(float(np.nanmax(values)), binary=unit.startswith("bytes"))
+    top = _round_up(float(np.nanmax(values)))
     heights = _HEIGHT - values.clip(0) / top * _HEIGHT
     ranks = (series // 256).tolist()
     lines = [(chosen.index(rank), _path(heights[row])) for row, rank in enumerate(ranks) if rank in chosen]
@@ -138,14 +138,14 @@ def _path(heights: NDArray[np.float64]) -> str:
     return "".join(commands)
 
 
-def _round_up(value: float, binary: bool) -> float:
-    value = max(value, 1 if binary else 0.1)
-    unit = 1024.0 ** math.floor(math.log(value, 1024)) if binary else 1
-    power = unit * 10.0 ** math.floor(math.log10(value / unit))
+def _round_up(value: float) -> float:
+    value = max(value, 1)  # Or a rank that hardly waits would fill its plot with noise.
+    power = 10.0 ** math.floor(math.log10(value))
     return next(step * power for step in (1, 1.5, 2, 3, 4, 5, 6, 8, 10, 15) if step * power >= value)
 
 
 def _with_unit(value: float, unit: str) -> str:
     if unit.startswith("bytes"):
         return size(value) + unit.removeprefix("bytes")
-    return f"{value:,.10g}{_UNIT_WORDS.get(unit, ' ' + unit)}"
+    words = _UNIT_WORDS.get(unit, f" {unit}")
+    return f"{value:,.10g}{words.removesuffix('s') if value == 1 and unit != '1/s' else words}"

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
 
+from mpiprof.analysis import wording
 from mpiprof.analysis.report import RankReport, Report
-from mpiprof.trace.selection import format_ranks
-from mpiprof.writers.report_text import counted, printable
+from mpiprof.writers.report_text import printable
 
 _MOST_ALIKE = 2
 
@@ -25,8 +24,10 @@ def failure(report: Report) -> str | None:
         return f"rank {report.first_failed_rank} failed first; the job ended with {status}."
     if failed:
         alike = [rank.rank for rank in failed if _reason(rank) == _reason(failed[0])]
-        others = f"; {counted(len(failed) - len(alike), 'other')} failed too" if len(failed) > len(alike) else ""
-        return f"{ranks_text(alike)} did not finish: {_reason(failed[0])}{others}."
+        others = (
+            f"; {wording.counted(len(failed) - len(alike), 'other')} failed too" if len(failed) > len(alike) else ""
+        )
+        return f"{wording.ranks(alike)} did not finish: {_reason(failed[0])}{others}."
     return f"The job ended with {status}." if report.exit_code else None
 
 
@@ -34,13 +35,6 @@ def _reason(rank: RankReport) -> str:
     if rank.failure:
         return printable(rank.failure.strip(), 300).rstrip(".")
     return f"exit status {rank.exit_code}" if rank.exit_code else "it left no exit status"
-
-
-def ranks_text(ranks: Collection[int]) -> str:
-    spans = format_ranks(ranks).split(",")
-    if len(spans) > 6:
-        return f"{len(ranks):,} ranks ({','.join(spans[:5])},...)"
-    return f"rank{'s' if len(ranks) > 1 else ''} {','.join(spans)}"
 
 
 def gaps(report: Report) -> list[str]:
@@ -53,9 +47,9 @@ def gaps(report: Report) -> list[str]:
         for name, count in rank.losses.items():
             losses[name][rank.rank] = count
     return [
-        *(f"No data from {ranks_text(ranks)}: {cause.rstrip('.')}." for cause, ranks in missing.items()),
+        *(f"No data from {wording.ranks(ranks)}: {cause.rstrip('.')}." for cause, ranks in missing.items()),
         *(
-            f"{name.replace('_', ' ').capitalize()}: {sum(counts.values()):,} on {ranks_text(counts)}."
+            f"{name.replace('_', ' ').capitalize()}: {sum(counts.values()):,} on {wording.ranks(counts)}."
             for name, counts in losses.items()
         ),
         *dict.fromkeys(report.warnings),

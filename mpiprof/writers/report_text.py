@@ -7,7 +7,7 @@ from collections.abc import Sequence
 UNKNOWN = "-"
 _TIME_UNITS = ((1, "ns"), (1e3, "us"), (1e6, "ms"), (1e9, "s"), (600e9, "min"), (36_000e9, "h"))
 _TIME_UNIT_NS = {"min": 60e9, "h": 3600e9}
-_BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+_BYTE_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
 
 
 def number(value: float) -> str:
@@ -28,18 +28,14 @@ def duration(ns: float | None) -> str:
 def size(count: float | None) -> str:
     if count is None:
         return UNKNOWN
-    power = min(max(int(abs(count)).bit_length() - 1, 0) // 10, len(_BYTE_UNITS) - 1)
-    return f"{number(count / 1024**power) if power else round(count)} {_BYTE_UNITS[power]}"
+    power = sum(abs(count) >= 999.5 * 1000**power for power in range(len(_BYTE_UNITS) - 1))
+    return f"{number(count / 1000**power) if power else round(count)} {_BYTE_UNITS[power]}"
 
 
 def percent(fraction: float | None) -> str:
     if fraction is None:
         return UNKNOWN
     return f"{fraction:.{1 if 0 < abs(fraction) < 0.0995 else 0}%}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def printable(text: str, limit: int = 600) -> str:

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mpiprof.analysis.report import RankReport, Report
+from mpiprof.analysis.wording import counted
 from mpiprof.trace.store import REPORT, TENSORBOARD, TIMELINE
 from mpiprof.writers import report_notes
-from mpiprof.writers.report_text import UNKNOWN, counted, duration, percent, printable, table
+from mpiprof.writers.report_text import UNKNOWN, duration, percent, printable, table
 
 _ALL_RANKS_UP_TO = 8
 _SOME_RANKS = 4

@@ -42,6 +42,7 @@ def full_report(size, text="forward", **changes):
             communication_ns=2 * MS,
             waiting_ns=waiting_ns,
             other_ns=0,
+            steps=1,
         )
 
     step_time = parts.StepTime(

@@ -1,12 +1,12 @@
 // Names the cell under the pointer, with its figure.
-const UNITS = { ns: [1000, "ns", "us", "ms", "s"], B: [1024, "B", "KiB", "MiB", "GiB", "TiB"] };
+const UNITS = { ns: ["ns", "us", "ms", "s"], B: ["B", "kB", "MB", "GB", "TB"] };
 
 function withUnit(value, unit) {
   if (Number.isNaN(value)) return "nothing recorded";
-  const [base, ...names] = UNITS[unit];
+  const names = UNITS[unit];
   let power = 0;
-  while (Math.abs(value) >= base ** (power + 1) && power < names.length - 1) power++;
-  return `${Number((value / base ** power).toPrecision(3))} ${names[power]}`;
+  while (Math.abs(value) >= 1000 ** (power + 1) && power < names.length - 1) power++;
+  return `${Number((value / 1000 ** power).toPrecision(3))} ${names[power]}`;
 }
 
 function cellAt([noun, spans], fraction) {
