@@ -2,38 +2,88 @@
 
 from __future__ import annotations
 
-import msgspec
-import polars as pl
+from collections import defaultdict
 
-from mpiprof.analysis.report import RankReport, Report, StepTime
+import msgspec
+import numpy as np
+
+from mpiprof.analysis import figures, wording
+from mpiprof.analysis.findings import find
+from mpiprof.analysis.job import Job, read_job
+from mpiprof.analysis.report import RankReport, Report
+from mpiprof.analysis.verdict import verdict
 from mpiprof.trace.store import StoredRun
 
 
 def analyse(run: StoredRun) -> Report:
-    ranks = []
-    for info in run.manifest.ranks:
-        events = run.scan("events", [info.rank]).select("kind", "name", "dur_ns").collect()
-        mpi = events.filter(pl.col("kind") == "mpi", ~pl.col("name").str.contains("^MPI_(Init|Finalize)"))
-        steps = sorted(events.filter(pl.col("kind") == "step")["dur_ns"])
-        known = {name: value for name, value in msgspec.structs.asdict(info).items() if hasattr(RankReport, name)}
-        step_time = None
-        if steps:
-            step_time = StepTime(
-                count=len(steps),
-                mean_ns=sum(steps) // len(steps),
-                median_ns=steps[len(steps) // 2],
-                p95_ns=steps[len(steps) * 95 // 100],
-                min_ns=steps[0],
-                max_ns=steps[-1],
-            )
-        mpi_ns = int(mpi["dur_ns"].sum())
-        ranks.append(RankReport(**known, events=len(events), mpi_calls=len(mpi), mpi_ns=mpi_ns, step_time=step_time))
-    manifest = run.manifest
+    job, manifest = read_job(run), run.manifest
+    findings, rows = find(job), job.scope.rows.tolist()
+    extents = [facts.extent_ns for facts in job.facts if facts.extent_ns]
     return Report(
-        ranks=ranks,
+        ranks=[_rank_report(job, row) for row in range(len(job.facts))],
+        findings=findings,
+        verdict=verdict(job, findings),
         size=manifest.size,
         exit_code=manifest.exit_code,
         first_failed_rank=manifest.first_failed_rank,
         missing_ranks=manifest.missing_ranks,
-        warnings=manifest.warnings,
+        warnings=_warnings(job),
+        wall_ns=max(end for _, end in extents) - min(start for start, _ in extents) if extents else None,
+        basis="steps" if job.has_steps else "run",
+        measured_steps=job.steps_in(np.flatnonzero(job.scope.measured)),
+        step_time=figures.step_time(job, rows),
+        breakdown=figures.breakdown(job, rows),
+        tracer_effect=job.scope.tracer_effect,
+        heat_map=figures.heat_map(job),
+        efficiency=figures.efficiency(job),
+        matching=job.traffic.matching(),
+        bandwidth=job.traffic.bandwidth(),
+        matrix=job.traffic.matrix(),
+        top_mpi=job.totals.longest("mpi"),
+        top_ranges=job.totals.longest("nvtx"),
+        top_ops=job.totals.longest("op"),
+        top_kernels=job.totals.longest("kernel"),
+        top_copies=job.totals.longest("memcpy", "memset"),
     )
+
+
+def _rank_report(job: Job, row: int) -> RankReport:
+    facts, others = job.facts[row], len(job.facts) - 1
+    recorded = msgspec.structs.asdict(facts.info)
+    caused = job.caused[row, job.scope.detailed].sum()
+    return RankReport(
+        **{name: value for name, value in recorded.items() if name in RankReport.__struct_fields__},
+        peak_memory_bytes=facts.usage.peak_memory_bytes,
+        events=facts.events,
+        mpi_calls=facts.mpi_calls,
+        mpi_ns=facts.mpi_ns,
+        profiler_ns=facts.profiler_ns,
+        unfinished_call=facts.open_names[-1] if facts.open_names else None,
+        step_time=figures.step_time(job, [row]),
+        breakdown=figures.breakdown(job, [row]),
+        caused_wait_ns=round(caused / others) if others and job.traffic.matching().matched else None,
+        gpu_figures=facts.gpu,
+    )
+
+
+def _warnings(job: Job) -> list[str]:
+    warned: dict[str, list[int]] = defaultdict(list)
+    for facts in job.facts:
+        for warning in facts.info.warnings:
+            warned[warning].append(facts.info.rank)
+    warnings = list(job.run.manifest.warnings)
+    for warning, ranks in warned.items():
+        if warning not in warnings:
+            warnings.append(warning if len(ranks) == len(job.facts) else f"{wording.ranks(ranks)}: {warning}")
+
+    left_out = np.delete(job.ledger.ranks, job.scope.rows)
+    if len(left_out) and len(job.scope.rows):
+        lacking = "few steps or none" if job.has_steps else "few events or none"
+        warnings.append(f"Not compared with the others, for having {lacking}: {wording.ranks(left_out)}.")
+    unbounded = [facts.info.rank for facts in job.facts if facts.info.clock.error_ns is None]
+    if unbounded and job.traffic.matrix():
+        warnings.append(
+            f"Nothing bounds the clock error of {wording.ranks(unbounded)}, "
+            "so the time in messages may be split wrongly between waiting and transfer."
+        )
+    return warnings

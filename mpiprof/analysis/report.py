@@ -42,7 +42,8 @@ class Breakdown(msgspec.Struct, frozen=True, kw_only=True):
     compute_ns: int
     communication_ns: int  # transfer that no compute hid
     waiting_ns: int  # blocked until another rank arrived
-    other_ns: int  # garbage collection, and the GPU's idle time
+    other_ns: int  # garbage collection, mpiprof's own time, and the idle time of a GPU that NCCL keeps in step
+    steps: int = 0  # how many it is summed over: only those in the tracer's window, if it shows what the rest cannot
 
 
 class GpuFigures(msgspec.Struct, frozen=True, kw_only=True):
@@ -161,7 +162,7 @@ class TracerEffect(msgspec.Struct, frozen=True, kw_only=True):
 class Report(msgspec.Struct, frozen=True, kw_only=True):
     ranks: list[RankReport] = []
     findings: list[Finding] = []  # largest first
-    verdict: str = ""  # a sentence or two to lead with: the first finding's message, or why there is none
+    verdict: str = ""  # a sentence or two to lead with: who holds the others up, or that nobody does
     size: int = 0
     exit_code: int | None = None
     first_failed_rank: int | None = None

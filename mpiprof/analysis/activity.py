@@ -1,0 +1,238 @@
+"""What one rank was doing at each moment: blocked, waiting for whom, reading input, or keeping its GPU busy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from mpiprof.analysis import names
+from mpiprof.analysis.matching import NEVER, Sides, ints
+from mpiprof.analysis.spans import Ints, Mask, Spans
+from mpiprof.trace.store import StoredRun
+from mpiprof.trace.tables import GARBAGE_COLLECTION, GPU_KINDS, INPUT, OWN_DOMAIN, OWN_TIME, TRACER_WINDOW
+
+_SPIN_GAP_NS = 20_000  # polls this close leave no room for work between them
+_NAP_GAP_NS = 2_000_000  # nor do these, if they go on until one succeeds
+_PROBES_BEFORE_A_RECEIVE = 2  # a run that failed, and the one that found it
+_BACKGROUND_KINDS = ("op", "horovod")
+# What stays the same when a background exchange comes round again in the next step.
+_RECURRENCE = pl.col("comm").hash(1) ^ pl.col("name").hash(2) ^ pl.col("bytes").hash(3)
+
+
+class Events:
+    """One rank's events, with the columns that every analysis needs as arrays."""
+
+    def __init__(self, run: StoredRun, rank: int) -> None:
+        kind, name = pl.col("kind"), pl.col("name")
+        own = (kind == "nvtx") & pl.col("domain").eq_missing(OWN_DOMAIN)
+        label = (
+            pl.when(own)
+            .then(name.replace_strict(_OWN_LABELS, default=_CODES["own"], return_dtype=pl.Int8))
+            .otherwise(kind.replace_strict(_CODES, default=-1, return_dtype=pl.Int8))
+        )
+        self.table = (
+            run.scan("events", [rank])
+            .filter(pl.col("start_ns").is_not_null())
+            .select(
+                pl.col("kind", "name", "track").fill_null(""),
+                pl.col("dur_ns").fill_null(0).clip(0),
+                pl.col("count").fill_null(1),
+                pl.col("unfinished").fill_null(False),
+                *("start_ns", "bytes", "step", "thread", "busy_ns", "device"),
+                label=label,
+            )
+            .collect()
+            .rechunk()
+        )
+        self.start = ints(self.table["start_ns"])
+        self.end = self.start + ints(self.table["dur_ns"])
+        self._label = self.table["label"].to_numpy()
+
+    def rows(self, *labels: str) -> Ints:
+        """Of the given kinds. mpiprof's own ranges go by their names, and are not among `nvtx`."""
+        return np.flatnonzero(np.logical_or.reduce([self._label == _CODES[label] for label in labels]))
+
+    def named(self, rows: Ints, pattern: str) -> Mask:
+        if not len(rows):
+            return np.zeros(0, bool)
+        return self.table["name"].gather(rows).str.contains(pattern).to_numpy()
+
+    def column(self, name: str, rows: Ints) -> Ints:
+        return ints(self.table[name])[rows]
+
+    def spans(self, rows: Ints) -> Spans:
+        return Spans.of(self.start[rows], self.end[rows])
+
+    def on_steps_thread(self, rows: Ints) -> Mask:
+        """True as well where either thread is not known."""
+        steps, threads = self.column("thread", self.rows("step")[:1]), self.column("thread", rows)
+        if not len(steps) or steps[0] == NEVER:
+            return np.ones(len(rows), bool)
+        same: Mask = (threads == steps[0]) | (threads == NEVER)
+        return same
+
+
+_LABELS = (
+    "step",
+    "nvtx",
+    "mpi",
+    "op",
+    "horovod",
+    *GPU_KINDS,
+    "own",
+    OWN_TIME,
+    TRACER_WINDOW,
+    INPUT,
+    GARBAGE_COLLECTION,
+)
+_CODES = {label: code for code, label in enumerate(_LABELS)}
+_OWN_LABELS = {name: _CODES[name] for name in (OWN_TIME, TRACER_WINDOW, INPUT, GARBAGE_COLLECTION)}
+
+
+@dataclass(frozen=True)
+class Waits:
+    """Each time that a rank was blocked until another arrived."""
+
+    start: Ints
+    end: Ints
+    awaited: Ints
+
+
+@dataclass(frozen=True)
+class Activity:
+    gpu_compute: Spans
+    nccl: Spans
+    in_mpi: Spans
+    blocked: Spans  # in communication of any kind, waiting or not
+    waits: Waits
+    input: Spans
+    input_ops: Spans  # a part of `input` that only the tracer's window shows
+
+
+def activity_of(events: Events, sides: Sides, overlapping: set[int], clock_error_ns: int) -> Activity:
+    """`overlapping` has the run's `overlapping_exchanges`."""
+    kernels = events.rows("kernel")
+    is_nccl = events.named(kernels, names.NCCL)
+    kind = sides.table["kind"]
+    on_gpu, in_background = (kind == "kernel").to_numpy(), kind.is_in(_BACKGROUND_KINDS).to_numpy()
+
+    begin = sides.entry.copy()
+    blocks = (sides.end != NEVER) & (on_gpu | sides.table["wait_start_ns"].is_not_null().to_numpy())
+    in_mpi = Spans.of(begin[:0], begin[:0])
+    if len(calls := _blocking_calls(events, sides)):
+        in_mpi, leads = _time_in_calls(events, calls)
+        on_host = ~on_gpu & ~in_background
+        begin[on_host] = _with_leading_polls(begin[on_host], events.start[calls], leads)
+        track = events.table["track"][int(calls[0])]
+        on_track = sides.table.select(pl.coalesce("wait_track", "track").is_in([track, ""])).to_series().to_numpy()
+        blocks &= on_track | ~on_host
+    if len(background := np.flatnonzero(in_background & (sides.end != NEVER))):
+        begin[background], blocks[background] = _background_blocking(sides, background, overlapping)
+
+    waited = blocks & (sides.ready - np.where(on_gpu, 0, clock_error_ns) > begin)
+    nccl = events.spans(kernels[is_nccl])
+    ops = events.rows("op")
+    input_ops = events.spans(ops[events.named(ops, names.INPUT_OP)])
+    return Activity(
+        gpu_compute=events.spans(kernels[~is_nccl]),
+        nccl=nccl,
+        in_mpi=in_mpi,
+        blocked=in_mpi | nccl | Spans.of(begin[blocks], sides.end[blocks]),
+        waits=_one_at_a_time(begin[waited], sides.ready[waited], sides.awaited[waited]),
+        input=events.spans(events.rows(INPUT)) | events.spans(_input_ranges(events)) | input_ops,
+        input_ops=input_ops,
+    )
+
+
+def overlapping_exchanges(table: pl.DataFrame) -> set[int]:
+    """The background exchanges that were ever in flight beside another: the script does not stop for each of them."""
+    background = table.filter(pl.col("kind").is_in(_BACKGROUND_KINDS), pl.col("end_ns").is_not_null())
+    if background.is_empty():
+        return set()
+    start, end = pl.col("start_ns"), pl.col("end_ns")
+    beside_another = (start < end.cum_max().shift()) | (end > start.shift(-1))
+    return set(background.filter(beside_another).select(_RECURRENCE.unique()).to_series())
+
+
+def _background_blocking(sides: Sides, rows: Ints, overlapping: set[int]) -> tuple[Ints, Mask]:
+    """From when each held the script up, and whether it did.
+
+    While a rank is still submitting gradients it is computing. It blocks from its last submission until all are done.
+    """
+    start, entry = sides.start[rows], sides.entry[rows]
+    reach = np.maximum.accumulate(sides.end[rows])
+    firsts = np.append(0, np.flatnonzero(start[1:] >= reach[:-1]) + 1)
+    group = np.searchsorted(firsts, np.arange(len(rows)), side="right") - 1
+    lasts = np.append(firsts[1:], len(rows)) - 1
+
+    table = sides.table[rows]
+    runs_ahead = table.select(_RECURRENCE).to_series().is_in(pl.Series(list(overlapping), dtype=pl.UInt64).implode())
+    step, ahead = ints(table["step"]), runs_ahead.to_numpy()
+    more_follow = np.append(ahead[:-1] & ahead[1:] & (step[:-1] == step[1:]) & (step[1:] != NEVER), False)
+    was_waited_for = entry > start
+    begin = np.where(was_waited_for, entry, start[lasts][group])
+    return begin, was_waited_for | ~more_follow[lasts][group]
+
+
+def _blocking_calls(events: Events, sides: Sides) -> Ints:
+    """The MPI calls of the one thread whose time is the rank's: not Horovod's, nor one that only listens."""
+    calls = events.rows("mpi")
+    calls = calls[~events.named(calls, f"{names.MPI_START_UP}|{names.MPI_FILE}")]
+    if not len(calls):
+        return calls
+    tracks = events.table["track"].gather(calls)
+    eligible = np.ones(len(calls), bool)
+    if len(events.rows("horovod")) or (sides.table["kind"] == "horovod").any():
+        scripts = sides.table.filter(pl.col("kind") == "mpi")["track"].unique()
+        eligible = tracks.is_in(scripts.implode()).to_numpy()
+    stepping = eligible & events.on_steps_thread(calls)
+    if 2 * stepping.sum() >= max(len(events.rows("step")), 1):
+        eligible = stepping
+    if not eligible.any():
+        return calls[:0]
+    busiest = tracks.filter(eligible).mode().min()
+    chosen: Ints = calls[(tracks == busiest).to_numpy()]
+    return chosen
+
+
+def _time_in_calls(events: Events, calls: Ints) -> tuple[Spans, Mask]:
+    """The time in `calls`, and which of them only lead up to the next."""
+    start, end = events.start[calls], events.end[calls]
+    count, busy = events.column("count", calls), events.column("busy_ns", calls)
+    is_run = (count > 1) & (busy != NEVER)
+    spun = is_run.copy()
+    if is_run.any():
+        name = events.table["name"].gather(calls)
+        succeeded = name.eq_missing(name.shift(-1)).to_numpy() & (count > 2)
+        gap = (end - start - np.where(is_run, busy, 0)) // np.maximum(count - 1, 1)
+        spun &= (gap <= _SPIN_GAP_NS) | (succeeded & (gap <= _NAP_GAP_NS))
+        # A run of polls with work between them counts only for the time inside the polls.
+        start = np.where(is_run & ~spun, end - busy, start)
+    return Spans.of(start, end), np.where(is_run, spun, events.named(calls, names.MPI_PROBE))
+
+
+def _with_leading_polls(begin: Ints, call_starts: Ints, leads: Mask) -> Ints:
+    """A receive that follows a probe, or a loop of tests, did its waiting there."""
+    for _ in range(_PROBES_BEFORE_A_RECEIVE if leads.any() else 0):
+        previous = np.searchsorted(call_starts, begin) - 1
+        begin = np.where((previous >= 0) & leads[previous], call_starts[previous], begin)
+    return begin
+
+
+def _one_at_a_time(start: Ints, end: Ints, awaited: Ints) -> Waits:
+    """A call that completes many exchanges waits once, for the last to arrive; overlapping waits count once."""
+    order = np.lexsort((-end, start))
+    start, end, awaited = start[order], end[order], awaited[order]
+    start = np.maximum(start, np.append(NEVER, np.maximum.accumulate(end))[:-1])
+    keep = end > start
+    return Waits(start[keep], end[keep], awaited[keep])
+
+
+def _input_ranges(events: Events) -> Ints:
+    """The user's ranges whose names say that they fetch data, but for those of a thread that fetches ahead."""
+    ranges = events.rows("nvtx")
+    ranges = ranges[events.named(ranges, names.INPUT_RANGE)]
+    chosen: Ints = ranges[~events.named(ranges, names.NOT_INPUT_RANGE) & events.on_steps_thread(ranges)]
+    return chosen

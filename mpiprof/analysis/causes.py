@@ -1,0 +1,183 @@
+"""Why a rank was late, from its ranges and its counters beside those of its peers."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mpiprof.analysis import names, wording
+from mpiprof.analysis.crowding import Crowding
+from mpiprof.analysis.culprit_ranges import Place, places_of
+from mpiprof.analysis.job import Job
+from mpiprof.analysis.resources import Counter, Resources, weighted_mean
+from mpiprof.analysis.spans import Floats, Mask
+from mpiprof.trace import counter_names
+from mpiprof.trace.tables import GARBAGE_COLLECTION
+
+_MOST = 0.5  # of the delay
+_IO_BYTES_A_SECOND = 5e6  # of delay; logging and the like stay far below it
+
+
+@dataclass(frozen=True)
+class Cause:
+    name: str
+    reason: str  # a sentence
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+
+class Suspect:
+    """A late rank beside a few that were not. Times are sums over the periods in which it was late."""
+
+    def __init__(self, job: Job, row: int, peers: list[int], late: Mask, excess_ns: float, crowding: Crowding) -> None:
+        self.job, self.row, self.peers, self.late = job, row, peers, late
+        self.excess_ns, self.crowding = excess_ns, crowding
+        self.places = places_of(job, row, peers, late, excess_ns / late.sum())
+        self._resources = {rank: Resources(job.run, int(job.ledger.ranks[rank])) for rank in (row, *peers)}
+
+    def cause(self) -> Cause:
+        """The first that the evidence supports. A starved rank is slow in every range, so that comes before names."""
+        tests = (self._gc, self._contention, self._throttle, self._input, self._io, self._compute)
+        cause = next(filter(None, (test() for test in tests)), None) or Cause("unknown", self._unexplained())
+        return Cause(cause.name, cause.reason, self._place_evidence(self._place()) | cause.evidence)
+
+    def _gc(self) -> Cause | None:
+        here, elsewhere = self._sums(self.job.ledger.collecting)
+        if here - elsewhere < _MOST * self.excess_ns:
+            return None
+        place = Place("own", GARBAGE_COLLECTION, here / self.late.sum(), elsewhere / self.late.sum())
+        reason = f"The time goes to Python's garbage collector: {self._takes(place, 'it')}."
+        return Cause("gc", reason, self._place_evidence(place))
+
+    def _contention(self) -> Cause | None:
+        if not self.crowding.starved:
+            return None
+        here, elsewhere = self.crowding.stalled, self.crowding.peers_stalled
+        return Cause(
+            "cpu_contention",
+            f"It competes for its cores: it waits for one {here:.0%} of the time, and the others {elsewhere:.0%}.",
+            {"cpu_wait_fraction": round(here, 3), "cpu_wait_fraction_elsewhere": round(elsewhere, 3)},
+        )
+
+    def _throttle(self) -> Cause | None:
+        (here, bits), elsewhere = self._throttled(self.row), np.median([self._throttled(p)[0] for p in self.peers])
+        on_host = any(place.kind in ("nvtx", "own") and _is_input(place) for place in self.places.ranges)
+        if here - elsewhere < _MOST or on_host:
+            return None
+        reasons = [reason for bit, reason in counter_names.THROTTLE_REASONS.items() if bits & bit]
+        return Cause(
+            "gpu_throttle",
+            f"Its GPU is throttled {here:.0%} of the time ({', '.join(reasons)}), and the others' {elsewhere:.0%}.",
+            {"throttled_fraction": round(here, 3), "throttle_reasons": reasons},
+        )
+
+    def _input(self) -> Cause | None:
+        here, elsewhere = self._sums(self.job.ledger.fetching)
+        place = next(filter(_is_input, self.places.ranges), None)
+        if place is None and here - elsewhere < _MOST * self.excess_ns:
+            return None
+        place = place or Place("own", "input", here / self.late.sum(), elsewhere / self.late.sum())
+        return Cause("input", f"The time goes to input: {self._takes(place)}.", self._place_evidence(place))
+
+    def _io(self) -> Cause | None:
+        written, read = (self._extra(name) for name in (counter_names.WRITTEN, counter_names.READ))
+        written = max(written, self._extra(counter_names.DISK_WRITTEN))
+        blocked_ns = self._extra(counter_names.IO_WAIT) * 1e9
+        place, steps = self._place(), self.job.ledger.steps[self.row, self.late].sum()
+        moved = max(written, read) >= _IO_BYTES_A_SECOND * self.excess_ns / 1e9
+        if not (moved or blocked_ns >= 0.3 * self.excess_ns or (place and re.search(names.IO_RANGE, place.name))):
+            return None
+        verb, most = ("writes", written) if written >= read else ("reads", read)
+        each = " a step" if self.job.has_steps else ""
+        amount = wording.size(most / steps if each else most)
+        facts = [f"it {verb} {amount} more{each} than the others"] if moved else []
+        facts += [self._takes(place)] if place else []
+        reason = f"The time goes to file I/O: {', and '.join(facts) or 'its threads are blocked on storage'}."
+        extra = {"extra_written_bytes": written, "extra_read_bytes": read, "extra_io_wait_ns": blocked_ns}
+        return Cause("io", reason, {name: round(value) for name, value in extra.items() if value > 0})
+
+    def _compute(self) -> Cause | None:
+        place, on_cpu = self._place(), self._extra_running_ns()
+        on_gpu = self.places.kernels_ns * self.late.sum() >= _MOST * self.excess_ns
+        named = place is not None and (place.kind in ("op", "kernel") or re.search(names.COMPUTE_RANGE, place.name))
+        if not (on_gpu or named or (on_cpu is not None and on_cpu >= _MOST * self.excess_ns)):
+            return None
+        busy = f"its {'GPU' if on_gpu else 'CPU'} is busy for longer than the others'"
+        return Cause("compute", f"The time goes to compute: {self._takes(place) if place else busy}.")
+
+    def _unexplained(self) -> str:
+        if place := self._place():
+            return f"The cause is not known, but {self._takes(place)}."
+        asleep = " It is not running for most of that time." if self._extra_running_ns() is not None else ""
+        return f"The time goes to no range or op that mpiprof can see.{asleep}"
+
+    def _place(self) -> Place | None:
+        return next(iter(self.places.ranges), None)
+
+    def _each(self, period_ns: float) -> int:
+        """For a step, or over the run if it has none."""
+        steps = self.job.ledger.steps[self.row, self.late].sum() if self.job.has_steps else 1
+        return round(float(period_ns * self.late.sum() / steps))
+
+    def _takes(self, place: Place, name: str | None = None) -> str:
+        here, elsewhere = (wording.duration(self._each(time)) for time in (place.here_ns, place.elsewhere_ns))
+        elsewhere = elsewhere if self._each(place.elsewhere_ns) else "none"
+        return f"{name or place.name} takes {here} there and {elsewhere} elsewhere"
+
+    def _place_evidence(self, place: Place | None) -> dict[str, Any]:
+        if place is None:
+            return {"range": None}
+        here, elsewhere = self._each(place.here_ns), self._each(place.elsewhere_ns)
+        return {"range": place.name, "range_ns": here, "range_elsewhere_ns": elsewhere}
+
+    def _sums(self, part: Floats) -> tuple[float, float]:
+        return float(part[self.row, self.late].sum()), float(np.median(part[self.peers][:, self.late].sum(axis=1)))
+
+    def _extra(self, counter: str) -> float:
+        """How much more of what a rate counts it had than its peers.
+
+        A sample is longer than a short step, so this looks at all judged periods, not only the late ones.
+        """
+        ledger, judged = self.job.ledger, self.job.scope.judged | self.late
+
+        def amount(row: int) -> float:
+            rates = self._resources[row].mean_over(counter, ledger.start[row, judged], ledger.stop[row, judged])
+            lengths = ledger.length[row, judged]
+            return (weighted_mean(rates, lengths) or 0) * float(lengths.sum()) / 1e9
+
+        return amount(self.row) - float(np.median([amount(peer) for peer in self.peers]))
+
+    def _extra_running_ns(self) -> float | None:
+        """How much longer than its peers it was on a core, or in the queue for one, outside MPI."""
+        ledger, judged = self.job.ledger, self.job.scope.judged | self.late
+        running = []
+        for row in (self.row, *self.peers):
+            rates = ledger.cpu[row, judged] + np.nan_to_num(ledger.cpu_wait[row, judged])
+            if (rate := weighted_mean(rates, ledger.length[row, judged])) is None:
+                return None
+            running.append(rate * ledger.length[row, judged].sum())
+        in_mpi = ledger.in_mpi[[self.row, *self.peers]][:, judged].sum(axis=1)
+        # A rank that waits in MPI nearly always spins, which is no work.
+        spins = (running[1:] >= 0.8 * in_mpi[1:]).all()
+        working = running - in_mpi * spins
+        return float(working[0] - np.median(working[1:]))
+
+    def _throttled(self, row: int) -> tuple[float, int]:
+        """The share of the late time in which its GPU was throttled, and the bits that say why."""
+        ledger, worst = self.job.ledger, (0.0, 0)
+        starts, stops = ledger.start[row, self.late], ledger.stop[row, self.late]
+        for counter in self._resources[row].of_each_gpu(counter_names.GPU_THROTTLE).values():
+            bits = counter.values.astype(np.int64) & sum(counter_names.THROTTLE_REASONS)
+            throttled = Counter(counter.times_ns, (bits > 0).astype(float)).mean_over(starts, stops)
+            worst = max(worst, (weighted_mean(throttled, stops - starts) or 0.0, int(np.bitwise_or.reduce(bits))))
+        return worst
+
+
+def _is_input(place: Place) -> bool:
+    if place.kind == "own":
+        return place.name != GARBAGE_COLLECTION
+    if place.kind != "nvtx":
+        return bool(re.search(names.INPUT_OP, place.name))
+    return bool(re.search(names.INPUT_RANGE, place.name) and not re.search(names.NOT_INPUT_RANGE, place.name))

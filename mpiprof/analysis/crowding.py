@@ -1,0 +1,44 @@
+"""How much of a rank's lateness is the scheduler's doing.
+
+On a host with more work than cores some rank is always last, and for a while the same one. That rank is no straggler.
+One that alone has to queue for its cores is.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpiprof.analysis.job import Job
+from mpiprof.analysis.spans import Floats, Ints, Mask
+
+CROWDED = 0.1  # of the time spent in the queue for a core
+
+
+@dataclass(frozen=True)
+class Crowding:
+    stalled: float  # the share of its time that the rank spent in the queue for a core
+    peers_stalled: float
+    explained: float  # the share of its delay that the difference accounts for
+
+    @property
+    def starved(self) -> bool:
+        return self.explained >= 0.5 and self.stalled >= 2 * CROWDED and self.stalled >= 4 * self.peers_stalled
+
+
+def stalled_shares(job: Job, periods: Mask) -> Floats:
+    """For each rank; 0 where nothing was sampled. With many threads, it is the share of their time."""
+    ledger = job.ledger
+    wait, cpu = ledger.cpu_wait[:, periods], np.nan_to_num(ledger.cpu[:, periods])
+    weights = ledger.length[:, periods] * np.isfinite(wait)
+    wait = np.nan_to_num(wait)
+    shares: Floats = (wait * weights).sum(axis=1) / np.maximum((np.maximum(wait + cpu, 1) * weights).sum(axis=1), 1)
+    return shares
+
+
+def crowding_of(job: Job, row: int, peers: Ints, periods: Mask, excess_ns: float) -> Crowding:
+    shares, own = stalled_shares(job, periods), job.own[:, periods].sum(axis=1)
+    queued = shares * own
+    explained = (queued[row] - np.median(queued[peers])) / max(excess_ns, 1)
+    return Crowding(float(shares[row]), float(np.median(shares[peers])), float(explained))

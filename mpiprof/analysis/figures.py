@@ -1,0 +1,110 @@
+"""Step times, breakdowns, efficiencies and the heat map, from the ledger."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mpiprof.analysis.job import Job
+from mpiprof.analysis.periods import StepPeriods
+from mpiprof.analysis.report import Breakdown, Efficiency, HeatMap, StepTime
+from mpiprof.analysis.spans import Floats, Ints
+
+_HEAT_ROWS, _HEAT_COLUMNS = 256, 200
+
+
+def step_time(job: Job, rows: list[int]) -> StepTime | None:
+    """Of each step's mean over the ranks in `rows`."""
+    if not isinstance(job.periods, StepPeriods) or not rows:
+        return None
+    ledger, steps = job.ledger, len(job.periods.numbers)
+    sums, ranks = np.zeros(steps), np.zeros(steps)
+    for row in rows:
+        facts = job.facts[row]
+        usable = (job.scope.measured & ~ledger.broken[row])[facts.step_index // job.periods.group]
+        sums += np.bincount(facts.step_index[usable], facts.step_ns[usable], steps)
+        ranks += np.bincount(facts.step_index[usable], minlength=steps)
+    times = sums[ranks > 0] / ranks[ranks > 0]
+    if not len(times):
+        return None
+    counted = job.scope.measured & ~ledger.broken[rows]
+    return StepTime(
+        count=int((ledger.steps[rows] * counted).sum(axis=1).max()),
+        mean_ns=round((ledger.total[rows] * counted).sum() / (ledger.steps[rows] * counted).sum()),
+        median_ns=round(np.median(times)),
+        p95_ns=round(np.percentile(times, 95)),
+        min_ns=round(times.min()),
+        max_ns=round(times.max()),
+    )
+
+
+def breakdown(job: Job, rows: list[int]) -> Breakdown | None:
+    """The mean over the ranks in `rows`."""
+    ledger, periods = job.ledger, job.scope.detailed
+
+    def summed(part: Floats) -> int:
+        return int(part[rows][:, periods].sum() / len(rows))
+
+    if not rows or not (total := summed(ledger.total)):
+        return None
+    fetching, transfer, waiting, other = map(summed, (ledger.input, ledger.transfer, ledger.waiting, ledger.other))
+    rest = total - fetching - transfer - waiting - other
+    # Where the ranks meet on their GPUs, only kernels move the job forward.
+    compute = summed(ledger.gpu_compute) if job.scope.on_gpu.any() else rest
+    return Breakdown(
+        total_ns=total,
+        input_ns=fetching,
+        compute_ns=compute,
+        communication_ns=transfer,
+        waiting_ns=waiting,
+        other_ns=other + rest - compute,
+        steps=summed(ledger.steps) if job.has_steps else 0,
+    )
+
+
+def efficiency(job: Job) -> Efficiency | None:
+    """None without any communication on record: waits that cannot be seen would pass for useful time."""
+    ledger, rows, periods = job.ledger, job.scope.rows, job.scope.detailed
+    total, lost = (part[rows][:, periods].sum(axis=1) for part in (ledger.total, ledger.waiting + ledger.transfer))
+    useful = total - lost
+    if not lost.any() or not useful.any():
+        return None
+    balance, communication = float(useful.mean() / useful.max()), float(useful.max() / total.max())
+    return Efficiency(load_balance=balance, communication=communication, parallel=balance * communication)
+
+
+def heat_map(job: Job) -> HeatMap | None:
+    if not job.has_steps:
+        return None
+    ledger = job.ledger
+    row_starts, column_starts = _groups(len(ledger.ranks), _HEAT_ROWS), _groups(ledger.periods, _HEAT_COLUMNS)
+    columns = np.split(np.arange(ledger.periods), column_starts[1:])
+    # A column with any measured steps shows only those, so that one slow start does not colour it.
+    measured = np.logical_or.reduceat(job.scope.measured, column_starts)
+    shown = job.scope.measured | ~np.repeat(measured, [len(column) for column in columns])
+    steps, total, waiting = (
+        np.add.reduceat(part * shown, column_starts, axis=1) for part in (ledger.steps, ledger.total, ledger.waiting)
+    )
+    steps[steps == 0] = np.nan
+    total, waiting = total / steps, waiting / steps
+
+    rows = np.split(np.arange(len(ledger.ranks)), row_starts[1:])
+    least = np.array([row[0] + np.nan_to_num(waiting[row], nan=np.inf).argmin(axis=0) for row in rows])
+    stretches = [job.steps_in(column) for column in columns]
+    return HeatMap(
+        ranks=[(int(ledger.ranks[row[0]]), int(ledger.ranks[row[-1]])) for row in rows],
+        steps=[(column[0][0], column[-1][1]) for column in stretches],
+        measured=measured.tolist(),
+        step_ns=_cells(np.take_along_axis(total, least, axis=0)),
+        waiting_ns=_cells(np.take_along_axis(waiting, least, axis=0)),
+    )
+
+
+def _groups(count: int, most: int) -> Ints:
+    return np.arange(0, count, -(-count // most))
+
+
+def _cells(values: Floats) -> list[list[int | None]]:
+    cells = np.nan_to_num(values).round().astype(np.int64).astype(object)
+    cells[np.isnan(values)] = None
+    listed: list[list[int | None]] = cells.tolist()
+    return listed

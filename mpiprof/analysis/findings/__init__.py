@@ -1,0 +1,46 @@
+"""What is wrong with a job. Each module has a `find(job)`; a new finding is a new module and a line in FINDERS."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from mpiprof.analysis.findings import (
+    cpu_oversubscribed,
+    gpu_idle,
+    gpu_shared,
+    gpu_unused,
+    imbalance,
+    input_bound,
+    memory_growth,
+    memory_low,
+    never_arrived,
+    slow_first_step,
+    straggler,
+    tiny_allreduces,
+    tracer_distortion,
+)
+from mpiprof.analysis.job import Job
+from mpiprof.analysis.report import Finding
+
+# Findings with no cost keep this order, after those that have one.
+FINDERS: tuple[Callable[[Job], Iterable[Finding]], ...] = (
+    never_arrived.find,
+    straggler.find,
+    imbalance.find,
+    input_bound.find,
+    gpu_shared.find,
+    gpu_unused.find,
+    gpu_idle.find,
+    memory_low.find,
+    memory_growth.find,
+    cpu_oversubscribed.find,
+    tiny_allreduces.find,
+    slow_first_step.find,
+    tracer_distortion.find,
+)
+
+
+def find(job: Job) -> list[Finding]:
+    """Largest first."""
+    findings = [finding for finder in FINDERS for finding in finder(job)]
+    return sorted(findings, key=lambda finding: -(finding.cost_fraction or 0))

@@ -1,0 +1,49 @@
+"""A host has more threads than cores to run them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from mpiprof.analysis import wording
+from mpiprof.analysis.crowding import stalled_shares
+from mpiprof.analysis.job import Job
+from mpiprof.analysis.report import Finding
+
+_QUEUEING = 0.25  # of the time
+_SAMPLED_NS = 500_000_000
+_REMEDY = "Set OMP_NUM_THREADS and TF_NUM_INTRAOP_THREADS to the cores that a rank has, or start fewer ranks on a host."
+
+
+def find(job: Job) -> Iterator[Finding]:
+    """By the thread variables where they ask for too much; otherwise by the time spent in the queue for a core."""
+    sharing: dict[tuple[str | None, frozenset[int]], list[int]] = defaultdict(list)
+    for row, facts in enumerate(job.facts):
+        sharing[facts.info.host, frozenset(facts.info.cpus)].append(row)
+    measured = job.scope.measured
+    stalled = stalled_shares(job, measured) * (job.ledger.length[:, measured].sum(axis=1) >= _SAMPLED_NS)
+
+    worst: tuple[float, Finding] | None = None
+    for (host, cores), rows in sharing.items():
+        settings = [job.facts[row].info.threads for row in rows]
+        threads = sum(max([1, *setting.values()]) for setting in settings)
+        queued, ranks = float(np.median(stalled[rows])), wording.ranks(job.ledger.ranks[rows])
+        on = f"{wording.counted(len(cores), 'core')}{f' of {host}' if host else ''}"
+        if cores and threads > max(len(cores), len(rows)):
+            name, count = max((item for setting in settings for item in setting.items()), key=lambda item: item[1])
+            message = f"There are more threads than cores: {name}={count} gives {ranks} {threads} threads on {on}."
+        elif cores and len(rows) > len(cores):
+            message = f"There are more ranks than cores: {ranks} share {on}."
+        elif queued >= _QUEUEING and np.median(stalled) >= _QUEUEING:
+            message = f"There are more busy threads than cores for {ranks}, the job's own or another program's."
+        else:
+            continue
+        message += f" They wait for a core {queued:.0%} of the time." if queued >= 0.05 else ""
+        evidence = {"host": host, "ranks": job.ledger.ranks[rows].tolist(), "cores": len(cores) or None}
+        evidence["threads"] = threads if any(settings) else None
+        if worst is None or queued > worst[0]:
+            worst = queued, Finding(kind="cpu_oversubscribed", message=message, remedy=_REMEDY, evidence=evidence)
+    if worst:
+        yield worst[1]

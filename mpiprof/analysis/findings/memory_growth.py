@@ -1,0 +1,32 @@
+"""A rank's memory keeps growing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from mpiprof.analysis import wording
+from mpiprof.analysis.job import Job
+from mpiprof.analysis.report import Finding
+
+_LEAST_BYTES = 100e6
+_LEAST_SHARE = 0.1
+
+
+def find(job: Job) -> Iterator[Finding]:
+    growing = {
+        facts.info.rank: growth
+        for facts in job.facts
+        if (growth := facts.usage.growth)
+        and growth.gained_bytes >= max(_LEAST_BYTES, _LEAST_SHARE * growth.final_bytes)
+    }
+    if not growing:
+        return
+    rank, most = max(growing.items(), key=lambda item: item[1].gained_bytes)
+    yield Finding(
+        kind="memory_growth",
+        rank=rank if len(growing) == 1 else None,
+        message=f"Memory keeps growing on {wording.ranks(growing)}: rank {rank} gained "
+        f"{wording.size(most.gained_bytes)} in {wording.duration(most.over_ns)}, to {wording.size(most.final_bytes)}.",
+        remedy="Look for what each step keeps: lists of tensors or losses, a cache, or a function traced again.",
+        evidence={"ranks": list(growing), "gained_bytes": round(most.gained_bytes), "over_ns": most.over_ns},
+    )

@@ -1,0 +1,165 @@
+"""Reads a run, one rank at a time, into all that the report and the findings are made from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from mpiprof.analysis import names
+from mpiprof.analysis.activity import Activity, Events, activity_of, overlapping_exchanges
+from mpiprof.analysis.blame import caused_waits, own_time
+from mpiprof.analysis.gpu import gpu_figures
+from mpiprof.analysis.ledger import Ledger
+from mpiprof.analysis.matching import NEVER, Matcher, Sides
+from mpiprof.analysis.periods import Periods, Pieces, StepPeriods, beats, other_periods, step_periods
+from mpiprof.analysis.report import GpuFigures
+from mpiprof.analysis.resources import Resources
+from mpiprof.analysis.scope import Scope, scope_of
+from mpiprof.analysis.spans import Floats, Ints, Mask, stretches
+from mpiprof.analysis.totals import Totals
+from mpiprof.analysis.traffic import Traffic
+from mpiprof.analysis.usage import Usage, usage_of
+from mpiprof.trace.manifest import RankInfo
+from mpiprof.trace.store import StoredRun
+from mpiprof.trace.tables import OWN_TIME
+
+_MOST_OPEN = 32
+
+
+@dataclass(frozen=True)
+class RankFacts:
+    """What is kept of a rank besides its row of the ledger."""
+
+    info: RankInfo
+    events: int
+    extent_ns: tuple[int, int] | None
+    mpi_calls: int
+    mpi_ns: int | None
+    profiler_ns: int
+    open_names: list[str]  # the calls and ranges that never ended, outermost first
+    stuck: pl.DataFrame  # the exchanges that it never came out of
+    step_index: np.typing.NDArray[np.int32]  # of its steps among the run's, and the time of each
+    step_ns: Ints
+    gpu: GpuFigures | None
+    usage: Usage
+
+
+@dataclass(frozen=True)
+class Job:
+    run: StoredRun
+    facts: list[RankFacts]  # in the order of the ledger's rows
+    periods: Periods
+    ledger: Ledger
+    scope: Scope
+    totals: Totals
+    traffic: Traffic
+    matcher: Matcher
+    overlapping: set[int]
+
+    @property
+    def has_steps(self) -> bool:
+        return isinstance(self.periods, StepPeriods)
+
+    @property
+    def basis(self) -> str:
+        return "step time" if self.has_steps else "the run"
+
+    @cached_property
+    def own(self) -> Floats:
+        return own_time(self.ledger, self.scope)
+
+    @cached_property
+    def caused(self) -> Floats:
+        return caused_waits(self.ledger, self.scope, self.own)
+
+    def activity(self, row: int, events: Events) -> Activity:
+        rank, matcher = int(self.ledger.ranks[row]), self.matcher
+        return activity_of(events, matcher.match(rank, matcher.read(rank)), self.overlapping, matcher.clock_error_ns)
+
+    def share(self, time_ns: float, periods: Mask) -> float:
+        """Of the wall time of the steps in `periods`, or of the whole run if it has no steps."""
+        rows, ledger = self.scope.rows, self.ledger
+        if self.has_steps:
+            whole = ledger.total[rows][:, periods].sum(axis=1)
+        else:
+            whole = (ledger.total - ledger.profiler)[rows].sum(axis=1)
+        return round(float(np.clip(time_ns / max(whole.max(initial=0), 1), 0, 1)), 4)
+
+    def steps_in(self, index: Ints) -> list[tuple[int, int]]:
+        """The first and last step of each unbroken stretch of these periods."""
+        if not isinstance(self.periods, StepPeriods):
+            return []
+        numbers, group = self.periods.numbers, self.periods.group
+        firsts, lasts = numbers[index * group], numbers[np.minimum((index + 1) * group, len(numbers)) - 1]
+        counts = self.ledger.steps[:, index].max(axis=0).astype(np.int64)
+        return stretches(firsts, np.maximum(lasts, firsts + counts - 1))
+
+
+def read_job(run: StoredRun) -> Job:
+    """Goes through the ranks twice: to learn who came last to each collective, then to account for their time."""
+    infos = sorted(run.manifest.ranks, key=lambda info: info.rank)
+    dropped = any(info.dropped_events for info in infos)
+    matcher, by_step = Matcher(run), step_periods(run)
+    overlapping: set[int] = set()
+    beat_counts, exchange_counts = [], []
+    for info in infos:
+        exchanges = matcher.read(info.rank)
+        matcher.learn(info.rank, exchanges)
+        overlapping |= overlapping_exchanges(exchanges)
+        if by_step is None:
+            beat_counts.append(len(beats(exchanges)))
+            exchange_counts.append(len(exchanges))
+    periods = by_step or other_periods(beat_counts, exchange_counts, dropped)
+
+    ledger, totals = Ledger([info.rank for info in infos], periods.count), Totals()
+    traffic = Traffic(max([run.manifest.size, *(info.rank + 1 for info in infos)]))
+    facts = []
+    for row, info in enumerate(infos):
+        events, resources = Events(run, info.rank), Resources(run, info.rank)
+        sides = matcher.match(info.rank, matcher.read(info.rank))
+        activity = activity_of(events, sides, overlapping, matcher.clock_error_ns)
+        pieces = periods.pieces(events, sides.table)
+        ledger.enter_time(row, pieces, events, activity)
+        ledger.enter_exchanges(row, pieces, sides)
+        ledger.enter_waits(row, pieces, activity.waits)
+        ledger.enter_resources(row, resources)
+        if info.dropped_events:
+            ledger.enter_hole(row, events)
+        totals.add(info.rank, events)
+        traffic.add(info.rank, sides)
+        facts.append(_facts(info, events, sides, pieces, resources))
+    scope = scope_of(ledger, periods, run.manifest.imported, dropped)
+    return Job(run, facts, periods, ledger, scope, totals, traffic, matcher, overlapping)
+
+
+def _facts(info: RankInfo, events: Events, sides: Sides, pieces: Pieces, resources: Resources) -> RankFacts:
+    all_calls = events.rows("mpi")
+    calls = all_calls[~events.named(all_calls, names.MPI_START_UP)]
+    busy = events.column("busy_ns", calls)
+    nested = events.rows("mpi", "nvtx", "op")
+    still_open = nested[events.table["unfinished"].to_numpy()[nested]]
+    last_call = events.start[still_open].max(initial=NEVER)
+    never_ended = sides.table.filter((sides.end == NEVER) & ((sides.entry == last_call) | _in_background(sides)))
+    # The first piece holds the start-up.
+    steady = (int(pieces.start[min(1, len(pieces.start) - 1)]), int(pieces.end[-1])) if len(pieces.start) else (0, 0)
+    return RankFacts(
+        info=info,
+        events=len(events.start),
+        extent_ns=(int(events.start.min()), int(events.end.max())) if len(events.start) else None,
+        mpi_calls=int(events.column("count", calls).sum()),
+        mpi_ns=int(np.where(busy == NEVER, (events.end - events.start)[calls], busy).sum()) if len(all_calls) else None,
+        profiler_ns=events.spans(events.rows(OWN_TIME)).total_ns,
+        open_names=events.table["name"].gather(still_open[-_MOST_OPEN:]).to_list(),
+        stuck=never_ended.head(_MOST_OPEN),
+        step_index=pieces.index.astype(np.int32),
+        step_ns=(pieces.end - pieces.start) // pieces.steps,
+        gpu=gpu_figures(events, bool(info.dropped_events)),
+        usage=usage_of(resources, *steady),
+    )
+
+
+def _in_background(sides: Sides) -> Mask:
+    return (sides.table["kind"] == "horovod").to_numpy()

@@ -1,0 +1,66 @@
+"""Sets of moments, for counting overlapping events once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Intervals in order, none touching another."""
+
+    starts: Ints
+    ends: Ints
+
+    @classmethod
+    def of(cls, starts: Ints, ends: Ints) -> Spans:
+        keep = ends > starts
+        starts, ends = starts[keep], ends[keep]
+        if not len(starts):
+            return cls(starts, ends)
+        order = np.argsort(starts, kind="stable")
+        starts, reach = starts[order], np.maximum.accumulate(ends[order])
+        breaks = np.flatnonzero(starts[1:] > reach[:-1])
+        return cls(np.append(starts[0], starts[breaks + 1]), np.append(reach[breaks], reach[-1]))
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __or__(self, other: Spans) -> Spans:
+        if not self or not other:
+            return self or other
+        return Spans.of(np.concatenate([self.starts, other.starts]), np.concatenate([self.ends, other.ends]))
+
+    @property
+    def total_ns(self) -> int:
+        return int(self._lengths_before[-1])
+
+    def within(self, starts: Ints, ends: Ints) -> Ints:
+        """How much of each given interval is covered."""
+        if not self:
+            return np.zeros(len(starts), np.int64)
+        return self._before(ends) - self._before(starts)
+
+    @cached_property
+    def _lengths_before(self) -> Ints:
+        return np.append(0, np.cumsum(self.ends - self.starts))
+
+    def _before(self, times: Ints) -> Ints:
+        latest = np.maximum(np.searchsorted(self.starts, times, side="right") - 1, 0)
+        inside = np.maximum(np.minimum(times, self.ends[latest]) - self.starts[latest], 0)
+        covered: Ints = self._lengths_before[latest] + inside
+        return covered
+
+
+def stretches(numbers: Ints, lasts: Ints | None = None) -> list[tuple[int, int]]:
+    """The first and last of each unbroken run of `numbers`, each of which may itself reach to its entry in `lasts`."""
+    runs = Spans.of(numbers, (numbers if lasts is None else lasts) + 1)
+    return list(zip(runs.starts.tolist(), (runs.ends - 1).tolist(), strict=True))

@@ -1,0 +1,117 @@
+"""Plays a job out on paper, so that a test knows every time exactly. Durations are given in milliseconds."""
+
+from collections import Counter
+from contextlib import contextmanager
+
+import msgspec
+import polars as pl
+
+from mpiprof.analysis.analyse import analyse
+from mpiprof.trace.manifest import write_manifest
+from mpiprof.trace.store import open_run
+from mpiprof.trace.tables import COUNTERS, EVENTS, EXCHANGES, OWN_DOMAIN, Trace
+from tests.rigs.runs import stored_run
+
+MS = 1_000_000
+
+
+class Simulated:
+    def __init__(self, size):
+        self.ranks = range(size)
+        self.now = [0] * size
+        self.events, self.exchanges, self.counters = ([[] for _ in self.ranks] for _ in range(3))
+        self.steps = 0
+        self._seq, self._sent = Counter(), {}
+
+    def event(self, rank, kind, name, start, end, **columns):
+        self.events[rank].append(dict(kind=kind, name=name, start_ns=start, dur_ns=end - start, track=kind) | columns)
+
+    def exchange(self, rank, role, name, start, end, kind="mpi", **columns):
+        side = dict(role=role, kind=kind, name=name, start_ns=start, wait_start_ns=start, end_ns=end, track=kind)
+        self.exchanges[rank].append(side | columns)
+
+    def work(self, rank, ms, name=None, kind="nvtx", **columns):
+        start = self.now[rank]
+        self.now[rank] += round(ms * MS)
+        if name:
+            self.event(rank, kind, name, start, self.now[rank], **columns)
+
+    def own(self, rank, ms, name):
+        self.work(rank, ms, name, domain=OWN_DOMAIN)
+
+    def everyone(self, ms, name=None, **columns):
+        for rank in self.ranks:
+            self.work(rank, ms, name, **columns)
+
+    def collective(self, ms=1, ranks=None, comm="world", name="MPI_Allreduce", kind="mpi", size=1 << 20):
+        ranks = ranks or self.ranks
+        end, seq = max(self.now[rank] for rank in ranks) + round(ms * MS), self._next(comm)
+        for rank in ranks:
+            start, self.now[rank] = self.now[rank], end
+            self.event(rank, kind, name, start, end, bytes=size)
+            self.exchange(
+                rank, "collective", name, start, end, kind, comm=comm, comm_size=len(ranks), seq=seq, bytes=size
+            )
+
+    def send(self, rank, peer, size=1000):
+        seq, start = self._next(("send", rank, peer)), self.now[rank]
+        self._sent[rank, peer, seq] = start
+        self.event(rank, "mpi", "MPI_Send", start, start)
+        self.exchange(rank, "send", "MPI_Send", start, start, comm="world", peer=peer, tag=0, seq=seq, bytes=size)
+
+    def receive(self, rank, peer, ms=1, size=1000):
+        seq, start = self._next(("recv", peer, rank)), self.now[rank]
+        self.now[rank] = end = max(start, self._sent[peer, rank, seq]) + round(ms * MS)
+        self.event(rank, "mpi", "MPI_Recv", start, end)
+        self.exchange(rank, "recv", "MPI_Recv", start, end, comm="world", peer=peer, tag=0, seq=seq, bytes=size)
+
+    def ring(self):
+        for rank in self.ranks:
+            self.send(rank, (rank + 1) % len(self.ranks))
+        for rank in self.ranks:
+            self.receive(rank, (rank - 1) % len(self.ranks))
+
+    @contextmanager
+    def step(self):
+        starts = list(self.now)
+        self.steps += 1
+        yield
+        for rank in self.ranks:
+            self.event(rank, "step", f"step {self.steps}", starts[rank], self.now[rank], step=self.steps)
+
+    def counter(self, rank, name, value):
+        """Samples it every 100 ms until now. `value` may be a function of the time in nanoseconds."""
+        for time in range(0, max(self.now) + 100 * MS, 100 * MS):
+            self.counters[rank].append(dict(name=name, time_ns=time, value=value(time) if callable(value) else value))
+
+    def traces(self):
+        tables = zip(self.events, self.exchanges, self.counters, strict=True)
+        return [Trace(*map(pl.DataFrame, rows, (EVENTS, EXCHANGES, COUNTERS))) for rows in tables]
+
+    def report(self, directory, info=lambda rank: {}, traces=None, **manifest):
+        """`info` gives the fields of a rank's RankInfo that differ from the usual."""
+        run = stored_run(directory, traces or self.traces())
+        ranks = [msgspec.structs.replace(rank, **info(rank.rank)) for rank in run.manifest.ranks]
+        write_manifest(directory, msgspec.structs.replace(run.manifest, ranks=ranks, **manifest))
+        return analyse(open_run(directory))
+
+    def _next(self, channel):
+        self._seq[channel] += 1
+        return self._seq[channel] - 1
+
+
+def training(size, steps, extra=lambda job, step: None, meet=Simulated.collective, marked=True):
+    """Steps of 10 ms of work, then whatever `extra` does, then an exchange of 1 ms."""
+    job = Simulated(size)
+    for step in range(1, steps + 1):
+        with job.step():
+            job.everyone(10, "forward")
+            extra(job, step)
+            meet(job)
+    if not marked:
+        job.events = [[event for event in events if event["kind"] == "mpi"] for events in job.events]
+    return job
+
+
+def found(report, kind="straggler"):
+    return [finding for finding in report.findings if finding.kind == kind]
