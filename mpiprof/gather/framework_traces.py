@@ -29,6 +29,7 @@ class Capture(msgspec.Struct, frozen=True):
     file: str | None = None  # relative to the rank's directory
     start_ns: int = 0
     end_ns: int = 0
+    steps: int = 0
     anchors_ns: list[int] = []
     unix_offset_ns: int | None = None
     message: str = ""
@@ -101,6 +102,6 @@ def _what_is_missing(rank_dir: Path) -> Trace:
     ]
     warnings = ["The tracer's window was not saved: the rank was killed in it, or is still in it."] if unsaved else []
     # A helper process that had no steps says nothing about the job.
-    if not any(line.event == "window_opened" and not line.fallback for line in log):
+    if not any(line.steps and not line.fallback for line in log):
         warnings += [line.message for line in log if line.event == "window_missed"][-1:]
     return Trace(losses={"unsaved_tracer_windows": len(unsaved)}, warnings=tuple(warnings))

@@ -44,7 +44,7 @@ class _Fit:
         guarded = self._probe.guarded
         hooks.observe(callbacks, "on_train_begin", after=guarded(self._train_began))
         hooks.observe(callbacks, "on_train_batch_begin", guarded(self._batch_begins))
-        hooks.observe(callbacks, "on_train_batch_end", guarded(self._batch_ends))
+        hooks.observe(callbacks, "on_train_batch_end", guarded(self._batch_ends), guarded(self._batch_ends))
         hooks.observe(callbacks, "on_epoch_end", guarded(self._loop_ends))
         hooks.observe(callbacks, "on_train_end", guarded(self._loop_ends))
         hooks.observe(callbacks, "on_test_begin", guarded(self._test_begins))

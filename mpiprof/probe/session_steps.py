@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-import sys
 import weakref
 from _thread import get_ident
+from collections.abc import Mapping
 from time import monotonic_ns
 
 from . import hooks
@@ -65,11 +66,13 @@ class _Runs:
 
 
 def _operations(graph: Any, fetches: Any) -> Iterator[Any]:
-    for fetch in sys.modules["tensorflow"].nest.flatten(fetches):
-        try:
-            element = graph.as_graph_element(fetch)
-        except (TypeError, ValueError, KeyError):  # The run itself will say what is wrong, if anything is.
-            continue
+    if isinstance(fetches, (Mapping, list, tuple)):  # tf.nest would sort the keys, and Estimator's cannot be sorted.
+        for fetch in fetches.values() if isinstance(fetches, Mapping) else fetches:
+            yield from _operations(graph, fetch)
+        return
+    # The run itself will say what is wrong, if anything is.
+    with contextlib.suppress(TypeError, ValueError, KeyError):
+        element = graph.as_graph_element(fetches)
         yield getattr(element, "op", element)
 
 

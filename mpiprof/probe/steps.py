@@ -129,6 +129,12 @@ class Steps:
         if self.leads(key, monotonic_ns()) or self.is_done:
             self.done(source)
 
+    def fetching(self) -> None:
+        """The script asks for a batch. A window that begins or ends here must do so first, or a step loses its input."""
+        if self.is_done and self._input_ns is None and self._windows.switches_after(self.count):
+            self._close(None)
+            self._windows.open_early(self.count + 1)
+
     def fetched(self, start_ns: int) -> None:
         if self._open is None or (self.is_done and self._input_ns is None):
             self._input_ns = start_ns
@@ -150,7 +156,7 @@ class Steps:
 
     def stop(self) -> None:
         """The loop has ended."""
-        self._close(self._input_ns if self.is_done else None)
+        self._close(self._open.done_ns if self._open else None)
         self._input_ns = None
 
     def finish(self, failed: bool) -> None:

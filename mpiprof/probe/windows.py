@@ -43,8 +43,13 @@ class _Window:
     def __init__(self, request: Request, tracer: Tracer, range_id: int | None) -> None:
         self.request, self.tracer, self.range_id = request, tracer, range_id
         self.start_ns = self.progress_ns = monotonic_ns()
-        self.longest_step_ns = 0
+        self.steps = self.longest_step_ns = 0
         self.thread = _thread.get_ident()
+
+    def count_step(self) -> None:
+        now = monotonic_ns()
+        self.longest_step_ns = max(self.longest_step_ns, now - self.progress_ns)
+        self.steps, self.progress_ns = self.steps + 1, now
 
     def is_overdue(self) -> bool:
         now = monotonic_ns()
@@ -116,15 +121,28 @@ class Windows:
 
     def before_step(self, first: int, last: int) -> bool:
         """Returns whether a tracer took time to start."""
+        request = self._request_for(first, last)
+        took_time = request is not None and self._start(request)
         window = self._open
         if window is not None:
-            now = monotonic_ns()
-            window.longest_step_ns = max(window.longest_step_ns, now - window.progress_ns)
-            window.progress_ns = now
-        for request in self._requests:
-            if request.first <= last and first <= request.last:
-                return self._start(request)
-        return False
+            window.count_step()
+            if self._fallback_file and window.request is not self._fallback:
+                with contextlib.suppress(OSError):
+                    os.remove(os.path.join(self._process.rank_dir, str(self._fallback_file)))
+                self._fallback_file = None
+        return took_time
+
+    def switches_after(self, count: int) -> bool:
+        if self._open and self._open.request is not self._fallback:
+            return count >= self._open.request.last
+        is_due = self._tracer is not None and self._request_for(count + 1, count + 1) is not None
+        return is_due or (self._open is not None and count >= FALLBACK_STEPS)
+
+    def open_early(self, number: int) -> None:
+        """For a step that may never come. If it does not, the window is thrown away, and the fallback is still there."""
+        request = self._request_for(number, number)
+        if request is not None:
+            self._start(request, keep_fallback=True)
 
     def after_step(self, count: int) -> bool:
         """Returns whether a tracer took time to stop."""
@@ -176,7 +194,13 @@ class Windows:
             message = f"The job had {found}, not steps {planned.first} to {planned.last}: {traced}. {remedy}"
             self._process.log("window_missed", message=message)
 
-    def _start(self, request: Request) -> bool:
+    def _request_for(self, first: int, last: int) -> Request | None:
+        for request in self._requests:
+            if request.first <= last and first <= request.last:
+                return request
+        return None
+
+    def _start(self, request: Request, keep_fallback: bool = False) -> bool:
         with self._lock:
             tracer, window = self._tracer, self._open
             if tracer is None or self._is_over or (self._script_is_tracing and not self.under_nvidia_tool):
@@ -188,16 +212,12 @@ class Windows:
                 window.request = request
                 tracer.start("")
                 return False
-            self._close(keep=False)
+            self._close(keep_fallback)
             return bool(self._process.guarded("tracer", self._switch_on)(request, tracer))
 
     def _switch_on(self, request: Request, tracer: Tracer) -> bool:
         began_ns, directory = monotonic_ns(), os.path.join(self._process.rank_dir, "traces")
         os.makedirs(directory, exist_ok=True)
-        if self._fallback_file and request is not self._fallback:
-            with contextlib.suppress(OSError):
-                os.remove(os.path.join(self._process.rank_dir, str(self._fallback_file)))
-            self._fallback_file = None
         self._switching_thread = _thread.get_ident()
         try:
             tracer.start(os.path.join(directory, f"{request.name}.{os.getpid()}.{request.parts}"))
@@ -228,11 +248,10 @@ class Windows:
                 self._ranges.end(window.range_id)
             overhead = self._ranges.start(OWN_TIME)
             try:
-                saved = self._switch_off(window.tracer, keep)
-                name, is_fallback = window.request.name, window.request is self._fallback
-                self._process.log(
-                    "window_closed", name=name, fallback=is_fallback, start_ns=window.start_ns, end_ns=end_ns, **saved
-                )
+                saved = self._switch_off(window.tracer, keep and (window.steps > 0 or not window.request.first))
+                is_fallback = window.request is self._fallback
+                extent = {"start_ns": window.start_ns, "end_ns": end_ns, "steps": window.steps}
+                self._process.log("window_closed", name=window.request.name, fallback=is_fallback, **extent, **saved)
                 if is_fallback:
                     self._fallback_file = saved.get("file")
                 if window.request.seconds is not None:

@@ -1,0 +1,90 @@
+"""Runs Python under the probe and the recorder as the supervisor would, with no launcher, and reads the result."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import polars as pl
+
+import mpiprof.probe
+from mpiprof.gather import framework_traces
+from mpiprof.readers import probe_ranges, recorder
+from mpiprof.recorder import LIBRARY
+from mpiprof.trace.raw import PROBE_LOG, rank_dir
+from mpiprof.trace.steps import with_steps
+from mpiprof.trace.tables import Trace
+
+BOOT = Path(mpiprof.probe.__file__).with_name("boot")
+JOBS = Path(__file__).with_name("jobs")
+
+
+@dataclass
+class Rank:
+    directory: Path
+    status: int = 0
+    stdout: str = ""
+    stderr: str = ""
+
+    @cached_property
+    def trace(self):
+        recorded = probe_ranges.interpret(recorder.read(self.directory))
+        return with_steps(Trace.joined([recorded, framework_traces.read(self.directory)]))
+
+    @property
+    def steps(self):
+        return self.trace.events.filter(kind="step")
+
+    def named(self, pattern):
+        return self.trace.events.filter(pl.col("name").str.contains(pattern))
+
+    def steps_with(self, pattern):
+        """The steps in which there are events of that name, with None for events outside any step."""
+        return set(self.named(pattern)["step"])
+
+    def logged(self, event):
+        log = self.directory / PROBE_LOG
+        lines = map(json.loads, log.read_text().splitlines() if log.exists() else [])
+        return [line for line in lines if line["event"] == event]
+
+    @property
+    def warnings(self):
+        return [line["message"] for line in self.logged("warning")]
+
+
+def environment(run_dir, rank=0, env=None, **settings):
+    directory = rank_dir(run_dir, rank)
+    directory.mkdir(parents=True, exist_ok=True)
+    defaults = {"size": 1, "local_rank": rank, "host": "node", "tracer": "auto", "steps": None, "gpu": None}
+    places = {"rank": rank, "run_dir": str(run_dir), "rank_dir": str(directory), "recorder": str(LIBRARY)}
+    merged = {**os.environ, **(env or {})}
+    return merged | {
+        "MPIPROF_PROBE": json.dumps(defaults | places | settings),
+        "MPIPROF_RANK_DIR": str(directory),
+        "MPIPROF_MAX_BYTES": str(1 << 26),
+        "LD_PRELOAD": str(LIBRARY),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(BOOT), merged.get("PYTHONPATH")])),
+    }
+
+
+def probed(run_dir, *arguments, python=sys.executable, rank=0, status=0, env=None, **settings):
+    """Checks the exit status, unless `status` is None."""
+    result = subprocess.run(
+        [python, *map(str, arguments)],
+        env=environment(run_dir, rank, env, **settings),
+        capture_output=True,
+        text=True,
+        cwd=run_dir,
+        timeout=240,
+    )
+    assert status is None or result.returncode == status, result.stdout + result.stderr
+    return Rank(rank_dir(run_dir, rank), result.returncode, result.stdout, result.stderr)
+
+
+def side_by_side(function, items):
+    with ThreadPoolExecutor(2) as pool:
+        return dict(zip(items, pool.map(function, items), strict=True))
