@@ -11,46 +11,56 @@ import numpy as np
 import polars as pl
 
 from mpiprof.trace.tables import GPU_KINDS
+from mpiprof.writers.layout import coded
 from mpiprof.writers.wire import Array
 
 
 @dataclass(frozen=True)
 class Ends:
-    """Ends of arrows: `ids[i]` touches the event in row `rows[i]`. `rows` never falls."""
+    """Ends of arrows: `ids[i]` touches the event in row `rows[i]`."""
 
     rows: Array
     ids: Array
 
     def within(self, first: int, count: int) -> Ends:
-        """Those that touch `count` rows from `first` on, with the rows counted from there."""
+        """Those that touch `count` rows from `first` on, with the rows counted from there. `rows` must not fall."""
         low, high = np.searchsorted(self.rows, [first, first + count])
         return Ends(self.rows[low:high] - first, self.ids[low:high])
 
 
 def find_arrows(rank: int, events: pl.DataFrame, exchanges: pl.DataFrame) -> Ends:
-    """The ends that lie on one rank's events. Perfetto puts an arrow's head on whichever end begins later."""
-    numbered = events.select("kind", "name", "track", "start_ns", "dur_ns", "correlation").with_row_index("row")
-    parts = [*_launches(rank, numbered), *_messages(rank, numbered, exchanges)]
-    if not parts:
-        return Ends(np.empty(0, np.int64), np.empty(0, np.uint64))
-    both = pl.concat(parts).sort("row")
-    return Ends(both["row"].cast(pl.Int64).to_numpy(), both["id"].to_numpy())
+    """The ends on one rank's events, by row. Perfetto puts an arrow's head on whichever end begins later."""
+    parts = [*_launches(rank, events), *_messages(rank, events, exchanges)]
+    rows = np.concatenate([np.empty(0, np.int64), *(part.rows for part in parts)])
+    ids = np.concatenate([np.empty(0, np.uint64), *(part.ids for part in parts)])
+    order = np.argsort(rows, kind="stable")
+    return Ends(rows[order], ids[order])
 
 
-def _launches(rank: int, events: pl.DataFrame) -> list[pl.DataFrame]:
-    if events["correlation"].null_count() == len(events):
+def _launches(rank: int, events: pl.DataFrame) -> list[Ends]:
+    """From the first call with a correlation to all GPU work with the same."""
+    correlation = events["correlation"]
+    if correlation.null_count() == len(events):
         return []
-    linked = events.select("row", "correlation", on_gpu=pl.col("kind").is_in(GPU_KINDS)).drop_nulls()
-    launches = linked.filter(~pl.col("on_gpu")).group_by("correlation").agg(launch=pl.col("row").min())
-    pairs = linked.filter("on_gpu").join(launches, on="correlation")
-    pairs = pairs.with_columns(id=pl.col("row").cast(pl.UInt64) + ((rank + 1) << 32))
-    return [pairs.select(row="launch", id="id"), pairs.select("row", "id")]
+    rows = np.flatnonzero(correlation.is_not_null().to_numpy())
+    numbers = correlation.drop_nulls().to_numpy()
+    kinds, codes = coded(events["kind"])
+    on_gpu = np.isin(kinds, GPU_KINDS)[codes[rows]]
+    launched, first = np.unique(numbers[~on_gpu], return_index=True)
+    if not len(launched):
+        return []
+    nearest = np.searchsorted(launched, numbers[on_gpu]).clip(max=len(launched) - 1)
+    found = launched[nearest] == numbers[on_gpu]
+    work = rows[on_gpu][found]
+    ids = (work + ((rank + 1) << 32)).astype(np.uint64)
+    return [Ends(rows[~on_gpu][first[nearest[found]]], ids), Ends(work, ids)]
 
 
-def _messages(rank: int, events: pl.DataFrame, exchanges: pl.DataFrame) -> list[pl.DataFrame]:
+def _messages(rank: int, events: pl.DataFrame, exchanges: pl.DataFrame) -> list[Ends]:
+    if exchanges.is_empty():
+        return []
     sides = exchanges.filter(pl.col("role") != "collective").drop_nulls(["comm", "seq", "peer"])
-    if sides.is_empty():
-        return []
+    events = events.select(pl.col("name", "track").cast(pl.String), "start_ns", "dur_ns").with_row_index("row")
     sends, own = pl.col("role") == "send", pl.lit(rank, pl.Int32)
     sender, receiver = pl.when(sends).then(own).otherwise("peer"), pl.when(sends).then("peer").otherwise(own)
     # As text, since a hash of several columns need not depend on their order.
@@ -64,9 +74,9 @@ def _messages(rank: int, events: pl.DataFrame, exchanges: pl.DataFrame) -> list[
     ]
 
 
-def _on_events(sides: pl.DataFrame, events: pl.DataFrame, fits: pl.Expr) -> pl.DataFrame:
+def _on_events(sides: pl.DataFrame, events: pl.DataFrame, fits: pl.Expr) -> Ends:
     """Each side's event. Where several begin together on its track, the innermost of those that fit best."""
     candidates = sides.join(events, on=["start_ns", "track"])
     if candidates["id"].n_unique() < len(candidates):
         candidates = candidates.sort(fits.fill_null(False), "row").unique("id", keep="last")
-    return candidates.select("row", "id")
+    return Ends(candidates["row"].to_numpy(), candidates["id"].to_numpy())

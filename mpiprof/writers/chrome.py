@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from pathlib import Path
 from typing import BinaryIO
 
@@ -40,7 +41,7 @@ def _write_events(file: BinaryIO, pid: int, tids: itertools.count[int], tables: 
     lane_tids = [next(tids) for _ in lanes]
     for lane, tid in zip(lanes, lane_tids, strict=True):
         file.write(_metadata("thread", pid, tid, f"{lane.title} (+{lane.number})" if lane.number else lane.title, tid))
-    placed = tables.events.with_columns(tid=pl.Series(lane_of_event + lane_tids[0]))
+    placed = tables.plain_events.with_columns(tid=pl.Series(lane_of_event + lane_tids[0]))
     texts = [name for name, dtype in placed.schema.items() if dtype == pl.String and name not in ("track", "args")]
     events = placed.with_columns(
         *(_quoted(placed[name]) for name in texts), unfinished=pl.when("unfinished").then(True)
@@ -75,15 +76,20 @@ def _write(file: BinaryIO, frame: pl.DataFrame, *parts: str | pl.Expr) -> None:
     """An object for each row, made of literal texts and columns."""
     line = pl.concat_str(pl.lit(part) if isinstance(part, str) else part for part in [",\n{", *parts, "}"])
     for batch in frame.iter_slices(_BATCH):
-        file.write(batch.select(line.str.join("")).item().encode())
+        file.write(_for_perfetto(batch.select(line.str.join("")).item().encode()))
 
 
 def _metadata(kind: str, pid: int, tid: int, name: str, position: int) -> bytes:
     records = {f"{kind}_name": {"name": name}, f"{kind}_sort_index": {"sort_index": position}}
     return b"".join(
-        b",\n" + msgspec.json.encode({"ph": "M", "pid": pid, "tid": tid, "name": what, "args": value})
+        b",\n" + _for_perfetto(msgspec.json.encode({"ph": "M", "pid": pid, "tid": tid, "name": what, "args": value}))
         for what, value in records.items()
     )
+
+
+def _for_perfetto(text: bytes) -> bytes:
+    """Its parser rejects the whole file if a string ends in an escaped backslash, so that one is spelled out."""
+    return re.sub(rb'(?<!\\)((?:\\\\)*)\\\\"', rb'\1\\u005c"', text) if b'\\\\"' in text else text
 
 
 def _us(column: str) -> pl.Expr:

@@ -17,6 +17,8 @@ from mpiprof.trace.store import StoredRun
 
 # An event's cost in a viewer's memory, counted in plain events.
 WEIGHT = 1 + pl.col("args").str.len_bytes().fill_null(0) / 128
+# Parquet hands these over as codes almost for free, where finding the distinct texts afterwards is slow.
+CATEGORICAL = ("kind", "name", "track", "comm", "reduction", "domain")
 _TIME = {"events": "start_ns", "exchanges": "start_ns", "counters": "time_ns"}
 
 
@@ -42,9 +44,13 @@ class Window:
 @dataclass(frozen=True)
 class RankTables:
     info: RankInfo
-    events: pl.DataFrame  # in order of start, longest first
+    events: pl.DataFrame  # in order of start, longest first; some columns are CATEGORICAL
     exchanges: pl.DataFrame
     counters: pl.DataFrame
+
+    @property
+    def plain_events(self) -> pl.DataFrame:
+        return self.events.with_columns(pl.col(CATEGORICAL).cast(pl.String))
 
 
 @dataclass(frozen=True)
@@ -89,8 +95,7 @@ class Excerpt:
                     self.scan("events", rank).with_columns(
                         pl.col("start_ns") + self.shift_ns,
                         pl.col("dur_ns").fill_null(0).clip(0),
-                        pl.col("name", "kind").fill_null(""),
-                        pl.col("track").fill_null(pl.col("kind")).fill_null(""),
+                        pl.col(CATEGORICAL).cast(pl.Categorical),
                     ),
                     messages.with_columns(pl.col("start_ns", "wait_start_ns", "end_ns") + self.shift_ns),
                     self.scan("counters", rank)
@@ -98,6 +103,9 @@ class Excerpt:
                     .drop_nulls(["name", "time_ns", "value"]),
                 ]
             )
+            for name in ("kind", "name", "track"):
+                if events[name].has_nulls():
+                    events = events.with_columns(pl.col(name).cast(pl.String).fill_null("").cast(pl.Categorical))
             yield RankTables(info, _longest_first(events), exchanges, counters)
 
 

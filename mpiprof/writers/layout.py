@@ -47,11 +47,16 @@ def rank_title(info: RankInfo) -> str:
 
 
 def coded(texts: pl.Series) -> tuple[list[str], Array]:
-    """The distinct texts, and for each row the index of its own. There must be no null."""
-    distinct = texts.unique().sort()
-    if len(distinct) < 2:
-        return distinct.to_list(), np.zeros(len(texts), np.uint8)
-    return distinct.to_list(), texts.cast(pl.Enum(distinct)).to_physical().to_numpy()
+    """The distinct texts in order, and for each row the index of its own. Quickest for a categorical column."""
+    physical = texts.cast(pl.Categorical).to_physical().to_numpy()
+    example = np.full(int(physical.max(initial=0)) + 1, -1)
+    example[physical] = np.arange(len(physical))
+    used = np.flatnonzero(example >= 0)
+    distinct = texts.gather(example[used]).to_list()
+    order = sorted(range(len(used)), key=distinct.__getitem__)
+    index = np.zeros(len(example), np.min_scalar_type(len(used)))
+    index[used[order]] = np.arange(len(used))
+    return [distinct[place] for place in order], index[physical]
 
 
 def assign_lanes(events: pl.DataFrame) -> tuple[list[Lane], Array]:

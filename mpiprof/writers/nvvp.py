@@ -38,7 +38,9 @@ def write_nvvp(excerpt: Excerpt, path: Path) -> list[str]:
             writer = _Writer(NvprofTables(database))
             for tables in excerpt.each_rank("Writing for nvvp"):
                 start = pl.col("start_ns") + origin_ns
-                writer.add_rank(tables.info, tables.events.with_columns(start=start, end=start + pl.col("dur_ns")))
+                writer.add_rank(
+                    tables.info, tables.plain_events.with_columns(start=start, end=start + pl.col("dur_ns"))
+                )
             writer.tables.finish()
     except sqlite3.OperationalError as error:
         raise MpiprofError(f"cannot write {path}: {error}.", "Check the directory's permissions and space.") from error

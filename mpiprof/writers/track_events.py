@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
@@ -86,13 +87,13 @@ class TrackEvents:
                 *_number(_NAME, name_ids[batch].astype(np.int64) + 1),
             ]
             pieces = _flows(arrows.within(batch.start, _BATCH))
-            for name, (value_field, column) in arguments.items():
-                rows, values = _present(column[batch])
-                if len(rows) == len(is_mark):
-                    fixed += _annotation(name, value_field, values.to_numpy())
-                elif len(rows):
-                    annotation = _annotation(name, value_field, values.to_numpy())
-                    pieces.append(Piece(rows, wire.side_by_side(len(rows), annotation)))
+            for argument in arguments:
+                low, high = np.searchsorted(argument.rows, [batch.start, batch.stop])
+                if high - low == len(is_mark):
+                    fixed += argument.annotations(low, high)
+                elif high > low:
+                    content = wire.side_by_side(high - low, argument.annotations(low, high))
+                    pieces.append(Piece(argument.rows[low:high] - batch.start, content))
             yield self._events(start[batch], fixed, pieces + _json_annotations(events[_JSON][batch]))
 
     def _events(self, times_ns: Array, fixed: list[bytes | Array], pieces: Sequence[Piece | Text]) -> Array:
@@ -110,22 +111,37 @@ class TrackEvents:
         return field(_PACKET, self._sequence + b"".join(fields))
 
 
-def _arguments(events: pl.DataFrame) -> tuple[dict[str, tuple[int, pl.Series]], list[str]]:
-    """Each argument that occurs, with the field and the numbers that hold it; and the strings that they refer to."""
-    arguments = {}
+@dataclass(frozen=True)
+class _Argument:
+    """A column as numbers, in the rows that have it."""
+
+    name: str
+    value_field: int
+    rows: Array
+    values: Array
+
+    def annotations(self, low: int, high: int) -> list[bytes | Array]:
+        content = [field(_KEY, _ARGUMENT_IDS[self.name]), *_number(self.value_field, self.values[low:high])]
+        return [tag(_ANNOTATION, NESTED) + wire.varint(wire.width(content)), *content]
+
+
+def _arguments(events: pl.DataFrame) -> tuple[list[_Argument], list[str]]:
+    """Each argument that occurs, and the strings that they refer to."""
+    arguments = []
     strings: list[str] = []
-    for column in events.select(ARGUMENTS):
-        if column.null_count() == len(column):
+    for name in ARGUMENTS:
+        if events[name].null_count() == len(events):
             continue
-        if column.dtype == pl.String:
-            distinct = column.drop_nulls().unique().sort()
-            ids = column.cast(pl.Enum(distinct)).to_physical().cast(pl.Int64) + len(strings) + 1
-            arguments[column.name] = (_STRING, ids)
-            strings += distinct.to_list()
-        elif column.dtype != pl.Boolean:
-            arguments[column.name] = (_INT, column)
-        elif column.any():
-            arguments[column.name] = (_BOOL, column.cast(pl.Int8).replace(0, None))
+        rows, values = _present(events[name])
+        if values.dtype == pl.Categorical:
+            distinct, codes = coded(values)
+            arguments.append(_Argument(name, _STRING, rows, codes.astype(np.int64) + len(strings) + 1))
+            strings += distinct
+        elif values.dtype == pl.Boolean:
+            rows = rows[values.to_numpy()]
+            arguments.append(_Argument(name, _BOOL, rows, np.ones_like(rows)))
+        else:
+            arguments.append(_Argument(name, _INT, rows, values.to_numpy()))
     return arguments, strings
 
 
@@ -141,15 +157,10 @@ def _number(number: int, values: Array) -> list[bytes | Array]:
     return [tag(number, VARINT), wire.varints(values)]
 
 
-def _annotation(name: str, value_field: int, values: Array) -> list[bytes | Array]:
-    content = [field(_KEY, _ARGUMENT_IDS[name]), *_number(value_field, values)]
-    return [tag(_ANNOTATION, NESTED) + wire.varint(wire.width(content)), *content]
-
-
 def _json_annotations(column: pl.Series) -> list[Piece | Text]:
-    rows, texts = _present(column)
-    if not len(rows):
+    if column.null_count() == len(column):
         return []
+    rows, texts = _present(column)
     lengths = texts.str.len_bytes().cast(pl.Int64).to_numpy()
     content: list[bytes | Array] = [field(_KEY, _ARGUMENT_IDS[_JSON]) + tag(_JSON_TEXT, NESTED), wire.varints(lengths)]
     head: list[bytes | Array] = [tag(_ANNOTATION, NESTED), wire.varints(lengths + wire.width(content)), *content]

@@ -25,25 +25,29 @@ from mpiprof.writers.export import export
 from mpiprof.writers.perfetto import write_timeline
 
 _LOOPBACK = "127.0.0.1"
-# Perfetto answers PING with PONG once it is ready to be given a trace.
+# A window and not a frame, where Perfetto fails if the browser blocks third-party storage. It answers PING with
+# PONG once it is ready for a trace.
 _PAGE = """<!doctype html><meta charset="utf-8"><title>{title}</title>
-<style>body{{margin:0}} p{{margin:1em;font-family:sans-serif}}
-iframe{{border:0;width:100vw;height:100vh;display:block}}</style>
-<p>Opening Perfetto. If it does not appear, <a href="{timeline}" download>save the timeline</a> and open it there.</p>
-<iframe src="{ui}" allow="clipboard-write"></iframe>
+<body style="font:18px sans-serif;margin:3em">
+<h1>{title}</h1>
+<p><button style="font:inherit;padding:.5em 1em" data-ui="{ui}" autofocus>Open in Perfetto</button></p>
+<p>The timeline stays in your browser. You can also <a href="{timeline}" download>save it</a>.</p>
 <script>
-const frame = document.querySelector("iframe"), origin = new URL(frame.src).origin;
-const trace = fetch("{timeline}").then(response => response.arrayBuffer());
-const pings = setInterval(() => frame.contentWindow.postMessage("PING", "*"), 100);
-addEventListener("message", async function hand(event) {{
-  if (event.source !== frame.contentWindow || event.data !== "PONG") return;
-  removeEventListener("message", hand);
-  clearInterval(pings);
-  const buffer = await trace;
-  frame.contentWindow.postMessage({{perfetto: {{buffer, title: document.title}}}}, origin, [buffer]);
-  document.querySelector("p").remove();
-  frame.focus();
-}});
+const button = document.querySelector("button");
+button.onclick = () => {{
+  const perfetto = open(button.dataset.ui);
+  if (!perfetto) return;
+  const trace = fetch("{timeline}").then(response => response.arrayBuffer());
+  const pings = setInterval(() => perfetto.postMessage("PING", "*"), 100);
+  addEventListener("message", async function hand(event) {{
+    if (event.source !== perfetto || event.data !== "PONG") return;
+    removeEventListener("message", hand);
+    clearInterval(pings);
+    const buffer = await trace;
+    perfetto.postMessage({{perfetto: {{buffer, title: document.title}}}}, new URL(button.dataset.ui).origin, [buffer]);
+  }});
+}};
+button.click();  // Works where pop-ups are allowed.
 </script>
 """
 

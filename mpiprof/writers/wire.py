@@ -5,6 +5,7 @@ A column's varints all take the width of its largest, which the format allows, s
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ def varint(value: int) -> bytes:
     return bytes(encoded)
 
 
+@functools.cache
 def tag(number: int, wire_type: int) -> bytes:
     return varint(number << 3 | wire_type)
 
