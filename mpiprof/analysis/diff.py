@@ -215,7 +215,7 @@ def _doubts(a: Side, b: Side, reports: tuple[Report, Report]) -> Iterator[str]:
     if a.run.manifest.tracer != b.run.manifest.tracer:
         yield f"The tracer is {a.run.manifest.tracer or 'unknown'} in A and {b.run.manifest.tracer or 'unknown'} in B."
     a_traced, b_traced = (int(side.compared["traced"].sum()) / len(side.compared) for side in (a, b))
-    if abs(a_traced - b_traced) > 0.2:
+    if abs(a_traced - b_traced) > 0.2 and not (a.run.manifest.imported or b.run.manifest.imported):
         yield f"The tracer, which slows steps, was on in {a_traced:.0%} of A's and {b_traced:.0%} of B's."
     for label, side, report in zip("AB", (a, b), reports, strict=True):
         if report.exit_code or report.first_failed_rank is not None:

@@ -12,7 +12,7 @@ EXAMPLES = """\
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run directory or a bundle")
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run directory or a bundle")
     parser.add_argument("--json", action="store_true", help="print the whole analysis as JSON, in place of the summary")
 
 
@@ -20,12 +20,13 @@ def execute(arguments: argparse.Namespace) -> int:
     import msgspec
 
     from mpiprof.analysis.analyse import analyse
-    from mpiprof.trace.store import REPORT, open_run
+    from mpiprof.gather.current import open_current
+    from mpiprof.trace.store import REPORT
     from mpiprof.writers.html import write_report
     from mpiprof.writers.report_text import printable
     from mpiprof.writers.summary import summary
 
-    run = open_run(arguments.run)
+    run = open_current(arguments.run)
     report = analyse(run)
     here = Path(f"{run.path.resolve().name}.{REPORT}")
     page = None

@@ -44,7 +44,11 @@ def _answer(diff: Diff) -> list[str]:
 
 def _explanation(diff: Diff) -> list[str]:
     places = [f"on {wording.ranks([rank.rank for rank in diff.ranks])}"] if diff.ranks else []
-    places += [f"most of all in the {_event_name(event.kind, event.name)}" for event in diff.events[:1]]
+    if diff.events:
+        # Whatever is around the culprit changes as much as it does: name the innermost.
+        enough_ns = 0.75 * min(abs(diff.change_ns), abs(diff.events[0].change_ns))
+        event = min((event for event in diff.events if abs(event.change_ns) >= enough_ns), key=lambda event: event.a_ns)
+        places.append(f"most of all in the {_event_name(event.kind, event.name)}")
     return [f"The difference is {', '.join(places)}."] if places else []
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from pathlib import Path
 
@@ -45,6 +46,7 @@ def _template() -> jinja2.Template:
         percent=report_text.percent,
         counted=counted,
         text=lambda text, limit=2000: report_text.printable(text or report_text.UNKNOWN, limit),
+        heading=_heading,
         thousands="{:,}".format,
         spans=format_ranks,
         json=lambda value: msgspec.json.encode(value).decode(),
@@ -83,6 +85,10 @@ def _contents(run: StoredRun, report: Report) -> dict[str, object]:
         "resources": html_plots.resources(run, plotted),
         "bins": html_plots.BINS,
     }
+
+
+def _heading(kind: str) -> str:
+    return re.sub(r"(?i)\b([cg]pu|mpi|nccl)", lambda word: word[0].upper(), kind.replace("_", " ").capitalize())
 
 
 def _shares(breakdown: Breakdown | None) -> list[float]:

@@ -57,6 +57,7 @@ class Plot:
 class Resources:
     plots: list[Plot]
     always_zero: list[str]
+    steps: str  # the path of a box from the first step to the last
     start: str
     end: str
 
@@ -79,7 +80,19 @@ def resources(run: StoredRun, chosen: Sequence[int]) -> Resources | None:
             always_zero.append(title)
         else:
             plots.append(_plot(title, names.UNITS[counter], rows, chosen))
-    return Resources(plots, always_zero, duration(first_ns), duration(last_ns)) if plots or always_zero else None
+    if not plots and not always_zero:
+        return None
+    return Resources(plots, always_zero, _steps_box(run, first_ns, last_ns), duration(first_ns), duration(last_ns))
+
+
+def _steps_box(run: StoredRun, first_ns: int, last_ns: int) -> str:
+    start = pl.col("start_ns")
+    steps = run.scan("events", [info.rank for info in run.manifest.ranks if info.steps][:1]).filter(kind="step")
+    edges_ns = steps.select(start.min(), end_ns=(start + pl.col("dur_ns")).max()).collect().row(0)
+    if None in edges_ns:
+        return ""
+    left, right = np.interp(edges_ns, (first_ns, last_ns), (0, BINS))
+    return f"M{left:.1f},0H{right:.1f}V{_HEIGHT}H{left:.1f}z"
 
 
 def _binned(counters: pl.LazyFrame, first_ns: int, last_ns: int) -> pl.DataFrame:

@@ -18,7 +18,9 @@ def failure(report: Report) -> str | None:
     status = f"exit status {report.exit_code}" if report.exit_code else "no exit status of its own"
     if first:
         where = f" ({printable(first.host, 60)})" if first.host else ""
-        call = f" It was in {printable(first.unfinished_call, 80)}." if first.unfinished_call else ""
+        # mpi4py calls MPI_Finalize on the way out of a rank that has already failed.
+        in_call = first.unfinished_call and first.unfinished_call != "MPI_Finalize"
+        call = f" It was in {printable(str(first.unfinished_call), 80)}." if in_call else ""
         return f"rank {first.rank}{where} failed first: {_reason(first)}.{call}"
     if report.first_failed_rank is not None:
         return f"rank {report.first_failed_rank} failed first; the job ended with {status}."

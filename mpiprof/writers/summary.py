@@ -31,7 +31,7 @@ def _verdict(report: Report) -> list[str]:
     for finding in report.findings[:_FINDINGS]:
         if finding.message not in report.verdict:
             lines.append(f"Also: {finding.message}")
-        elif finding.remedy and finding.remedy not in report.verdict:
+        if finding is report.findings[0]:
             lines.append(finding.remedy)
     if len(report.findings) > _FINDINGS:
         lines.append(f"The report has {counted(len(report.findings) - _FINDINGS, 'more finding')}.")

@@ -1,9 +1,12 @@
 import json
+import subprocess
+import time
 
 import numpy as np
 import pytest
 
 from mpiprof.cli.main import main
+from tests.rigs.commands import MPIPROF
 from tests.rigs.reports import training_run
 
 
@@ -41,3 +44,43 @@ def test_where_nothing_can_be_written_it_still_answers(run, tmp_path, capsys):
     assert len(json.loads(printed.out)["ranks"]) == 3
     assert printed.err.count("cannot write") == 2
     assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_a_bundle_gives_the_verdict_of_its_run_and_a_page_that_lasts(run, tmp_path, capsys):
+    assert main(["export", "slow", "--format", "bundle", "-o", "sent.zip"]) == 0
+    assert main(["report", "sent.zip"]) == 0
+    assert capsys.readouterr().out.startswith("rank 1 ")
+    assert "Straggler: rank 1" in (tmp_path / "sent.zip.report.html").read_text()
+
+
+STEPS_UNTIL_TOLD = """
+import pathlib, time, mpiprof
+for step in range(6000):
+    with mpiprof.step():
+        time.sleep(0.01)
+    if step == 10:
+        pathlib.Path("going").touch()
+    if pathlib.Path("stop").exists():
+        break
+"""
+
+
+@pytest.mark.slow
+def test_a_running_job_is_reported_as_it_stands(tmp_path, monkeypatch, capsys):
+    def steps_so_far():
+        assert main(["report", "run", "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["ranks"][0]["steps"]
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job.py").write_text(STEPS_UNTIL_TOLD)
+    with subprocess.Popen([*MPIPROF, "-np", "1", "-o", "run", "--quiet", "job.py"]) as job:
+        try:
+            while not (tmp_path / "going").exists() and job.poll() is None:
+                time.sleep(0.05)
+            first = steps_so_far()
+            time.sleep(0.2)
+            assert 10 < first < steps_so_far()
+        finally:
+            (tmp_path / "stop").touch()
+    assert job.returncode == 0
+    assert "Resident memory" in (tmp_path / "run" / "report.html").read_text()

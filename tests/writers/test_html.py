@@ -66,7 +66,7 @@ def test_the_straggler_shows_at_any_size(opened, run, size):
     darkness = page.locator("#steps img:visible").evaluate(DARKNESS_OF_ROWS)
     assert darkness[-1] > max(darkness[:-1]) + 100
     assert page.locator("#ranks tr").count() == 1 + size
-    assert page.locator("#breakdown .blamed").first.inner_text().split()[:4] == ["rank", str(size - 1), "20%", "75%"]
+    assert page.locator("#breakdown tr.blamed").first.inner_text().split()[:4] == ["rank", str(size - 1), "20%", "75%"]
     assert page.evaluate("document.body.scrollHeight") < 5000
     page.set_viewport_size({"width": 420, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 420
