@@ -66,14 +66,18 @@ def _file_and_rank(text: str) -> tuple[str, int]:
     return file, int(rank)
 
 
+def _bound(error_ns: int | None) -> str:
+    if error_ns is None:
+        return "error unknown"
+    return f"within {error_ns / 1000:,.1f} us" if error_ns else "the reference"
+
+
 def _decisions(merged: Merged) -> list[str]:
     lines = []
     assignments = iter(merged.assignments)
     for info in merged.run.manifest.ranks:
-        error_ns = info.clock.error_ns
-        bound = "no error bound" if error_ns is None else f"within {error_ns / 1000:,.1f} us"
         losses = "".join(f"; {name.replace('_', ' ')}: {count:,}" for name, count in info.losses.items())
-        lines.append(f"rank {info.rank}: clock {info.clock.method}, {bound}{losses}")
+        lines.append(f"rank {info.rank}, clock: {info.clock.method} ({_bound(info.clock.error_ns)}){losses}")
         for file, assignment in zip(info.sources, assignments, strict=False):
             pid = assignment.part.source.pid
             process = "" if pid is None else f", pid {pid}"

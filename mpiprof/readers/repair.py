@@ -28,7 +28,9 @@ def repaired(events: pl.DataFrame, losses: Mapping[str, int] | None = None, warn
     """A trace of `events`, with each change counted by name."""
     counts = Counter(losses)
     notes = list(warnings)
-    events = conform(events, EVENTS).with_columns(pl.col("name").fill_null(""), pl.col("track").fill_null("unknown"))
+    events = conform(events, EVENTS).with_columns(
+        pl.col("name").fill_null(""), pl.col("track").fill_null("unknown"), pl.col("unfinished").fill_null(False)
+    )
     # CUPTI leaves zeros in a record whose work had not ended when it was flushed.
     among_unix_times = _START.max() > YEAR_2001_NS
     unstamped = ((_START == 0) & ((_ON_GPU & (pl.col("dur_ns") == 0)) | among_unix_times)).fill_null(False)
