@@ -94,5 +94,14 @@ def _on_system_exit(callback: Callable[[object], None]) -> None:
         attributes["code"] = descriptor
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
 
+    def exit_with_instance(status: Any = None, /) -> None:
+        """Before Python 3.12, `sys.exit` makes no exception object unless something catches it."""
+        try:
+            plain_exit(status)
+        except SystemExit:
+            raise
+
+    plain_exit = sys.exit
+    hooks.replace(sys, "exit", exit_with_instance)
     put(property(read, slot.__set__, slot.__delete__, slot.__doc__))
     atexit.register(put, slot)

@@ -55,7 +55,9 @@ class _Fit:
         backend = "tensorflow" if self._is_keras_2 else sys.modules["keras"].backend.backend()
         self._probe.prefer_tracer(_TRACERS.get(backend, ""))
         # Reading Keras 2's variable takes an op, so it is done once.
-        value: Any = getattr(getattr(callbacks, "model", None), "_steps_per_execution", None) if self._is_keras_2 else None
+        value: Any = (
+            getattr(getattr(callbacks, "model", None), "_steps_per_execution", None) if self._is_keras_2 else None
+        )
         self._per_execution = int(value.numpy()) if hasattr(value, "numpy") else 1
 
     def _batch_begins(self, callbacks: Any, batch: int, *_: Any, **__: Any) -> None:

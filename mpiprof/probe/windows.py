@@ -1,7 +1,7 @@
 """Runs the heavy tracer in windows, one at a time, and gives way to the script's own profiler.
 
 Nobody knows at the start whether a job will reach the steps asked for, or have steps at all. So a *fallback* window
-opens as soon as the framework is up. It is thrown away when a window that was asked for opens.
+opens as soon as the framework is up. It is thrown away for a window that was asked for.
 """
 
 from __future__ import annotations
@@ -78,7 +78,8 @@ class Windows:
         self._switching_thread: int | None = None
         self._lock = _thread.RLock()
         self._flag = os.path.join(process.rank_dir, "window.open")
-        self._stop_file = os.path.join(process.settings["run_dir"], "control", "stop")
+        # After either of these, the launcher may kill this rank at any moment.
+        self._stop_files = [os.path.join(process.settings["run_dir"], "control", name) for name in ("stop", "failed")]
         self._pending_close = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(self._close_if_due)
         os.register_at_fork(after_in_child=process.guarded("tracer", self._forked, in_workers=True))
 
@@ -126,10 +127,6 @@ class Windows:
         window = self._open
         if window is not None:
             window.count_step()
-            if self._fallback_file and window.request is not self._fallback:
-                with contextlib.suppress(OSError):
-                    os.remove(os.path.join(self._process.rank_dir, str(self._fallback_file)))
-                self._fallback_file = None
         return took_time
 
     def switches_after(self, count: int) -> bool:
@@ -254,6 +251,9 @@ class Windows:
                 self._process.log("window_closed", name=window.request.name, fallback=is_fallback, **extent, **saved)
                 if is_fallback:
                     self._fallback_file = saved.get("file")
+                elif saved and self._fallback_file:
+                    with contextlib.suppress(OSError):
+                        os.remove(os.path.join(self._process.rank_dir, str(self._fallback_file)))
                 if window.request.seconds is not None:
                     self._forget(window.request)
             finally:
@@ -279,7 +279,7 @@ class Windows:
         """Runs in a thread of its own, since the script's may be blocked in a collective."""
         while self._open is window:
             time.sleep(_POLL_SECONDS)
-            if os.path.exists(self._stop_file):
+            if any(map(os.path.exists, self._stop_files)):
                 self._is_over = True
             if self._is_over or window.is_overdue():
                 if window.tracer.any_thread:

@@ -1,0 +1,108 @@
+"""The probe's half of `--bind-gpu auto` (problem 23), for local rank 1 of a host whose GPUs are 4, 5 and 6."""
+
+import subprocess
+
+import pytest
+
+from tests.probe.rig import JOBS, probed
+from tests.rigs.environments import installed
+
+BOUND = {"gpu": {"restore": "4,5,6", "mask": "5", "own": [1]}, "tracer": "none"}
+SHOW = "import os; print(os.environ['CUDA_VISIBLE_DEVICES'])"
+CUPY = """
+class cuda:
+    is_available = lambda: True
+    class Device(int):
+        def use(self): print("uses", self)
+"""
+DRIVER = """
+static int started;
+int cuInit(int flags) { started = 1; return 0; }
+int cuDeviceGetCount(int *count) { *count = 1; return started ? 0 : 3; }
+"""
+
+
+def bound(tmp_path, *arguments, **options):
+    return probed(tmp_path, *arguments, env={"CUDA_VISIBLE_DEVICES": "5"}, **(BOUND | options))
+
+
+@pytest.fixture
+def with_cupy(tmp_path):
+    """CuPy cannot be imported without a GPU's libraries."""
+    (tmp_path / "cupy.py").write_text(CUPY)
+    return lambda script, **options: bound(tmp_path, "-c", f"{script}\n{SHOW}", **options).stdout.split("\n")[:-1]
+
+
+def test_the_list_comes_back_when_a_framework_is_imported_and_not_when_it_is_looked_for(with_cupy):
+    assert with_cupy(f"import importlib.util; importlib.util.find_spec('cupy'); {SHOW}; import cupy") == [
+        "5",
+        "uses 1",
+        "4,5,6",
+    ]
+
+
+def test_a_mask_that_the_user_asked_for_stays(with_cupy):
+    assert with_cupy("import cupy", gpu=None) == ["5"]
+
+
+@pytest.mark.parametrize("choice", ["5", "0"])
+def test_a_script_that_sets_the_variable_keeps_its_choice(with_cupy, choice):
+    assert with_cupy(f"import os; os.environ['CUDA_VISIBLE_DEVICES'] = '{choice}'; import cupy") == [choice]
+
+
+def test_a_child_python_also_gets_the_ranks_gpu(with_cupy):
+    script = "import cupy, subprocess, sys; sys.stdout.flush(); subprocess.run([sys.executable, '-c', 'import cupy'])"
+    assert with_cupy(script) == ["uses 1", "uses 1", "4,5,6"]
+
+
+def test_the_mask_stays_once_cuda_has_read_it(with_cupy, tmp_path):
+    command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(command, input=DRIVER, text=True, check=True)
+    load = "import ctypes; driver = ctypes.CDLL('./libcuda.so.1'); "
+    assert with_cupy(load + "import cupy") == ["uses 1", "4,5,6"]
+    assert with_cupy(load + "driver.cuInit(0); import cupy") == ["5"]
+
+
+def test_the_mask_comes_back_if_the_gpu_cannot_be_selected(tmp_path):
+    (tmp_path / "cupy.py").write_text("")
+    rank = bound(tmp_path, "-c", f"import cupy; {SHOW}")
+    assert rank.stdout == "5\n"
+    assert "--bind-gpu mask" in rank.warnings[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("environment", ["main", "horovod"])
+def test_tensorflow_defaults_to_the_ranks_gpu_and_the_script_can_choose(tmp_path, environment):
+    python = {} if environment == "main" else {"python": installed(environment) / "bin" / "python"}
+    rank = bound(tmp_path, JOBS / "gpu_choice.py", 1, **python)
+    assert rank.stdout.splitlines() == [
+        "default 5",
+        "session 5 5 ''",
+        "visible_device_list 6",
+        "horovod 5",
+        "override 4",
+    ]
+    assert rank.logged("gpu")[0]["tokens"] == ["6"]
+    assert "--bind-gpu mask" in rank.warnings[0]
+
+
+@pytest.mark.slow
+def test_torch_selects_the_ranks_gpu_when_cuda_starts_and_reports_a_literal_cuda_0(tmp_path):
+    script = """import torch
+cuda = torch.cuda
+cuda.device_count, cuda.set_device = lambda: 3, lambda index: print("uses", index)
+print("starts")
+for call, _ in cuda._queued_calls:
+    if "probe" in call.__module__: call()
+cuda.is_initialized, cuda.max_memory_reserved = lambda: True, lambda index: index == 0"""
+    rank = bound(tmp_path, "-c", script)
+    assert rank.stdout == "starts\nuses 1\n"
+    assert rank.logged("gpu")[0]["tokens"] == ["4"]
+    assert "--bind-gpu mask" in rank.warnings[0]
+
+
+@pytest.mark.slow
+def test_jax_is_given_the_ranks_gpu(tmp_path):
+    script = "import jax; jax.devices(); print(jax.config.values['jax_cuda_visible_devices'])"
+    rank = bound(tmp_path, "-c", script, python=installed("jax") / "bin" / "python")
+    assert (rank.stdout, rank.warnings) == ("1\n", [])
