@@ -67,7 +67,7 @@ def message_grid(matrix: Matrix | None) -> Grid | None:
         return None
     cells = np.where(matrix.messages, np.array(matrix.bytes, float), np.nan)
     axes = ("from rank", matrix.ranks), ("to rank", matrix.ranks)
-    explanation = "Point-to-point messages: senders down, receivers across."
+    explanation = "Of point-to-point messages."
     return _grid("Bytes from rank to rank", explanation, cells, (0, float(np.nanmax(cells))), axes, size)
 
 
