@@ -171,9 +171,7 @@ def _background_blocking(sides: Sides, rows: Ints, overlapping: set[int]) -> tup
     runs_ahead = table.select(_RECURRENCE).to_series().is_in(pl.Series(list(overlapping), dtype=pl.UInt64).implode())
     step, ahead = ints(table["step"]), runs_ahead.to_numpy()
     more_follow = np.append(ahead[:-1] & ahead[1:] & (step[:-1] == step[1:]) & (step[1:] != NEVER), False)
-    was_waited_for = entry > start
-    begin = np.where(was_waited_for, entry, start[lasts][group])
-    return begin, was_waited_for | ~more_follow[lasts][group]
+    return np.maximum(entry, start[lasts][group]), ~more_follow[lasts][group]
 
 
 def _blocking_calls(events: Events, sides: Sides) -> Ints:

@@ -39,6 +39,6 @@ def stalled_shares(job: Job, periods: Mask) -> Floats:
 
 def crowding_of(job: Job, row: int, peers: Ints, periods: Mask, excess_ns: float) -> Crowding:
     shares, own = stalled_shares(job, periods), job.own[:, periods].sum(axis=1)
-    queued = shares * own
-    explained = (queued[row] - np.median(queued[peers])) / max(excess_ns, 1)
-    return Crowding(float(shares[row]), float(np.median(shares[peers])), float(explained))
+    stalled, peers_stalled = float(shares[row]), float(np.median(shares[peers]))
+    with_equal_luck = own[row] * (1 - stalled) / max(1 - peers_stalled, 0.01)
+    return Crowding(stalled, peers_stalled, float(own[row] - with_equal_luck) / max(excess_ns, 1))

@@ -25,7 +25,7 @@ def _key(*parts: pl.Expr) -> pl.Expr:
     channel = pl.col("comm").hash(0)
     for seed, part in enumerate(parts, 1):
         channel = (channel ^ part.cast(pl.Int64).hash(seed)).hash(seed)
-    return (channel // 4).cast(pl.Int64) + pl.col("seq")
+    return pl.when(_HAS_KEY).then((channel // 4).cast(pl.Int64) + pl.col("seq"))
 
 
 def _message_key(own: bool) -> pl.Expr:

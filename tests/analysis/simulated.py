@@ -24,10 +24,20 @@ class Simulated:
         self._seq, self._sent = Counter(), {}
 
     def event(self, rank, kind, name, start, end, **columns):
-        self.events[rank].append(dict(kind=kind, name=name, start_ns=start, dur_ns=end - start, track=kind) | columns)
+        self.events[rank].append(
+            {"kind": kind, "name": name, "start_ns": start, "dur_ns": end - start, "track": kind} | columns
+        )
 
     def exchange(self, rank, role, name, start, end, kind="mpi", **columns):
-        side = dict(role=role, kind=kind, name=name, start_ns=start, wait_start_ns=start, end_ns=end, track=kind)
+        side = {
+            "role": role,
+            "kind": kind,
+            "name": name,
+            "start_ns": start,
+            "wait_start_ns": start,
+            "end_ns": end,
+            "track": kind,
+        }
         self.exchanges[rank].append(side | columns)
 
     def work(self, rank, ms, name=None, kind="nvtx", **columns):
@@ -82,7 +92,9 @@ class Simulated:
     def counter(self, rank, name, value):
         """Samples it every 100 ms until now. `value` may be a function of the time in nanoseconds."""
         for time in range(0, max(self.now) + 100 * MS, 100 * MS):
-            self.counters[rank].append(dict(name=name, time_ns=time, value=value(time) if callable(value) else value))
+            self.counters[rank].append(
+                {"name": name, "time_ns": time, "value": value(time) if callable(value) else value}
+            )
 
     def traces(self):
         tables = zip(self.events, self.exchanges, self.counters, strict=True)

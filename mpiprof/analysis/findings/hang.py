@@ -1,0 +1,44 @@
+"""The job had hung when it was last seen. Gather works that out from the raw files, as `mpiprof status` does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from mpiprof.analysis import standstill
+from mpiprof.analysis.job import Job
+from mpiprof.analysis.report import Finding
+from mpiprof.trace import raw
+
+HANG = "hang"
+HANG_FILE = Path(raw.CONTROL, "hang.json")  # in the run directory
+
+_REMEDIES = {
+    standstill.MISSING: "Look at what that rank was doing, and for a call that only some ranks make.",
+    standstill.MISMATCH: "All ranks must make the same collectives in the same order, with the same sizes and root.",
+    standstill.CYCLE: "Let one side send first, or use MPI_Sendrecv or non-blocking calls.",
+    standstill.CANNOT_GO_ON: "See that rank's output, and its host's logs.",
+}
+
+
+class SavedHang(msgspec.Struct, frozen=True):
+    standstill: standstill.Standstill
+    ended_the_job: bool  # by --hang-timeout
+
+
+def find(job: Job) -> Iterator[Finding]:
+    saved = raw.load(job.run.directory / HANG_FILE, SavedHang)
+    if saved is None:
+        return
+    hang = saved.standstill
+    evidence = {key: getattr(hang, key) for key in ("waiting_for", "waiting", "call", "number", "range", "stack")}
+    yield Finding(
+        kind=HANG,
+        rank=hang.waiting_for[0] if len(hang.waiting_for) == 1 else None,
+        cause=hang.cause,
+        message=f"The job hung{', and --hang-timeout ended it' * saved.ended_the_job}: {hang.message}",
+        remedy=_REMEDIES.get(hang.cause),
+        evidence={**evidence, "quiet_ns": hang.quiet_ns},
+    )
