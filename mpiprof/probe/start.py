@@ -51,7 +51,7 @@ def start() -> None:
     for module in ("mpi4py.MPI", "horovod.common.basics"):
         probe.when_imported(module, "claim to the rank", lambda _: probe.process.claim())
     if probe.windows.under_nvidia_tool:
-        for module in (*_VERSIONED, "numba.cuda", "pycuda"):
+        for module in (*_VERSIONED, "cuda", "numba.cuda", "pycuda", "warp"):
             probe.when_imported(module, "tracer", lambda _: probe.windows.open_fallback())
     probe.process.guarded("watch for failure", failure.install)(probe)
     garbage.install(probe)

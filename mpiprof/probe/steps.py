@@ -130,7 +130,7 @@ class Steps:
             self.done(source)
 
     def fetching(self) -> None:
-        """The script asks for a batch. A window that begins or ends here must do so first, or a step loses its input."""
+        """The script asks for a batch. A window must begin or end first, or the next step loses its input."""
         if self.is_done and self._input_ns is None and self._windows.switches_after(self.count):
             self._close(None)
             self._windows.open_early(self.count + 1)

@@ -9,7 +9,7 @@ import time
 import weakref
 
 from . import hooks
-from .tracer import Tracer
+from .tracer import Tracer, host_has_gpu
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def install(probe: Probe) -> None:
     def imported(torch: Any) -> None:
         probe.tracers["torch"] = _Kineto(torch)
         _ScriptCaptures(probe, torch).share()
-        if torch.backends.cuda.is_built() and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
+        if torch.backends.cuda.is_built() and host_has_gpu():
             # A profiler starts CUDA. It must wait until the script has, with its own settings.
             offer = probe.process.guarded("tracer", lambda: probe.offer_tracer("torch"))
             hooks.after_first_call(torch.cuda, "_lazy_init", offer)

@@ -50,6 +50,11 @@ class NvidiaTool(Tracer):
             getattr(driver, function)()
 
 
+def host_has_gpu() -> bool:
+    """Asking CUDA would start it."""
+    return loaded_cuda_driver() is not None or any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
+
+
 def loaded_cuda_driver() -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)

@@ -136,7 +136,7 @@ class Windows:
         return is_due or (self._open is not None and count >= FALLBACK_STEPS)
 
     def open_early(self, number: int) -> None:
-        """For a step that may never come. If it does not, the window is thrown away, and the fallback is still there."""
+        """For a step that may never come. Then the window is thrown away, so the fallback is kept."""
         request = self._request_for(number, number)
         if request is not None:
             self._start(request, keep_fallback=True)
@@ -171,7 +171,7 @@ class Windows:
         self._script_is_tracing = False
 
     def warn_of_second_client(self, was_kept_off_gpu: bool) -> None:
-        outcome = "so it records only the host" if was_kept_off_gpu else "so expect no GPU events from it"
+        outcome = "so it records only the host" if was_kept_off_gpu else "so mpiprof did not let it start"
         self._process.warn(
             f"The script starts a profiler of its own, but CUPTI serves one client and {self._choice} has it, "
             f"{outcome}. Leave out --tracer {self._choice} to give it the GPU."

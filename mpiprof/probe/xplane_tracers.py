@@ -9,7 +9,7 @@ import sys
 from time import monotonic_ns
 
 from . import hooks
-from .tracer import Tracer
+from .tracer import Tracer, host_has_gpu
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -98,6 +98,9 @@ class _TensorFlowTracer(_XplaneTracer):
         return sys.modules["tensorflow.python.profiler.trace"].Trace(name, **stats)
 
     def without_gpu(self, args: list[Any], kwargs: dict[str, Any]) -> bool:
+        release = tuple(int(part) for part in sys.modules["tensorflow"].__version__.split(".")[:2])
+        if release >= (2, 20):  # 2.21 and 2.22 ignore the options; 2.20 is untried.
+            return False
         options = (args.pop() if args else kwargs.get("options")) or self._options()
         kwargs["options"] = options._replace(device_tracer_level=0)
         return True
@@ -141,14 +144,20 @@ class _ScriptCaptures:
     def __init__(self, probe: Probe, tracer: _XplaneTracer) -> None:
         self._probe, self._tracer = probe, tracer
         self._destination: str | None = None
-        self._is_running = False
+        self._is_running = self._is_withheld = False
         self._start_ns = self._saved = 0
 
     def share(self, profiler: Any, start_name: str, stop_name: str, directory_keyword: str) -> None:
         start, stop = getattr(profiler, start_name), getattr(profiler, stop_name)
-        prepare, started, give_way, keep = (
+        withhold, prepare, started, give_way, keep = (
             self._probe.process.guarded("copy of the script's own profile", function)
-            for function in (self._prepare, self._started, self._probe.windows.script_starts, self._keep)
+            for function in (
+                self._withhold,
+                self._prepare,
+                self._started,
+                self._probe.windows.script_starts,
+                self._keep,
+            )
         )
 
         def script_start(*args: Any, **kwargs: Any) -> Any:
@@ -156,8 +165,10 @@ class _ScriptCaptures:
                 return start(*args, **kwargs)
             give_way()
             directory, *rest = args or [kwargs.pop(directory_keyword)]
+            if withhold(rest, kwargs):
+                return None
             try:
-                result = start(prepare(directory, rest, kwargs) or directory, *rest, **kwargs)
+                result = start(prepare(directory) or directory, *rest, **kwargs)
             except BaseException:
                 self._probe.windows.script_stops()
                 raise
@@ -166,6 +177,9 @@ class _ScriptCaptures:
             return result
 
         def script_stop(*args: Any, **kwargs: Any) -> Any:
+            if self._is_withheld:
+                self._is_withheld = False
+                return None
             give_way()  # A stop with no start must fail as it would, and not end mpiprof's window.
             end_ns, destination, self._destination = monotonic_ns(), self._destination, None
             try:
@@ -182,11 +196,17 @@ class _ScriptCaptures:
         hooks.replace(profiler, start_name, script_start)
         hooks.replace(profiler, stop_name, script_stop)
 
-    def _prepare(self, directory: Any, args: list[Any], kwargs: dict[str, Any]) -> str | None:
+    def _withhold(self, args: list[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether the script's profiler must not start: two clients of CUPTI spoil each other's traces."""
+        if self._probe.windows.under_nvidia_tool:
+            is_off_gpu = self._tracer.without_gpu(args, kwargs) or not host_has_gpu()
+            self._probe.windows.warn_of_second_client(is_off_gpu)
+            self._is_withheld = not is_off_gpu
+        return self._is_withheld
+
+    def _prepare(self, directory: Any) -> str | None:
         """Returns the directory to write to instead."""
         process, tracer = self._probe.process, self._tracer
-        if self._probe.windows.under_nvidia_tool:
-            self._probe.windows.warn_of_second_client(tracer.without_gpu(args, kwargs))
         self._destination = None
         is_plain_path = isinstance(directory, (str, os.PathLike)) and os.fspath(directory)
         if not is_plain_path or (tracer.name == "jax" and "://" in str(directory)) or not process.could_claim():

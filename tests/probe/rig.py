@@ -21,6 +21,14 @@ from mpiprof.trace.tables import Trace
 
 BOOT = Path(mpiprof.probe.__file__).with_name("boot")
 JOBS = Path(__file__).with_name("jobs")
+DRIVER = """
+#include <unistd.h>
+static int started;
+int cuInit(int flags) { started = 1; return 0; }
+int cuDeviceGetCount(int *count) { *count = 0; return started ? 0 : 3; }
+int cuProfilerStart(void) { return write(1, "start\\n", 6) < 0; }
+int cuProfilerStop(void) { return write(1, "stop\\n", 5) < 0; }
+"""
 
 
 @dataclass
@@ -83,6 +91,14 @@ def probed(run_dir, *arguments, python=sys.executable, rank=0, status=0, env=Non
     )
     assert status is None or result.returncode == status, result.stdout + result.stderr
     return Rank(rank_dir(run_dir, rank), result.returncode, result.stdout, result.stderr)
+
+
+def stand_in_driver(directory):
+    """Builds a libcuda with no GPU behind it. Returns a line of Python that loads it as `driver`."""
+    library = directory / "libcuda.so.1"
+    command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-xc", "-", "-o", library]
+    subprocess.run(command, input=DRIVER, text=True, check=True)
+    return f"import ctypes; driver = ctypes.CDLL({str(library)!r})\n"
 
 
 def side_by_side(function, items):

@@ -1,10 +1,8 @@
 """The probe's half of `--bind-gpu auto` (problem 23), for local rank 1 of a host whose GPUs are 4, 5 and 6."""
 
-import subprocess
-
 import pytest
 
-from tests.probe.rig import JOBS, probed
+from tests.probe.rig import JOBS, probed, stand_in_driver
 from tests.rigs.environments import installed
 
 BOUND = {"gpu": {"restore": "4,5,6", "mask": "5", "own": [1]}, "tracer": "none"}
@@ -14,11 +12,6 @@ class cuda:
     is_available = lambda: True
     class Device(int):
         def use(self): print("uses", self)
-"""
-DRIVER = """
-static int started;
-int cuInit(int flags) { started = 1; return 0; }
-int cuDeviceGetCount(int *count) { *count = 1; return started ? 0 : 3; }
 """
 
 
@@ -56,9 +49,7 @@ def test_a_child_python_also_gets_the_ranks_gpu(with_cupy):
 
 
 def test_the_mask_stays_once_cuda_has_read_it(with_cupy, tmp_path):
-    command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
-    subprocess.run(command, input=DRIVER, text=True, check=True)
-    load = "import ctypes; driver = ctypes.CDLL('./libcuda.so.1'); "
+    load = stand_in_driver(tmp_path)
     assert with_cupy(load + "import cupy") == ["uses 1", "4,5,6"]
     assert with_cupy(load + "driver.cuInit(0); import cupy") == ["5"]
 

@@ -11,7 +11,7 @@ from mpiprof.probe.tracer import Tracer
 from mpiprof.probe.windows import Request
 from mpiprof.trace import raw
 from mpiprof.trace.tables import TRACER_WINDOW
-from tests.probe.rig import Rank, probed
+from tests.probe.rig import Rank, probed, stand_in_driver
 
 
 class Job(Tracer):
@@ -133,3 +133,9 @@ def test_under_nsys_one_range_marks_the_window(tmp_path, steps, inside):
     rank = probed(tmp_path, "-c", script, tracer="nsys", steps=steps)
     ((start_ns, dur_ns),) = rank.named(TRACER_WINDOW).select("start_ns", "dur_ns").rows()
     assert [n for n, at in rank.steps.select("step", "start_ns").rows() if 0 <= at - start_ns <= dur_ns] == inside
+
+
+def test_nvprof_is_started_and_stopped_at_the_window(tmp_path):
+    script = "import mpiprof\nfor step in 1, 2, 3, 4:\n    with mpiprof.step(): print(step, flush=True)"
+    rank = probed(tmp_path, "-c", stand_in_driver(tmp_path) + script, tracer="nvprof", steps=[2, 3])
+    assert rank.stdout.split() == ["1", "start", "2", "3", "stop", "4"]
