@@ -49,6 +49,7 @@ class Events:
         self.start = ints(self.table["start_ns"])
         self.end = self.start + ints(self.table["dur_ns"])
         self._label = self.table["label"].to_numpy()
+        self._columns: dict[str, Ints] = {}
 
     def rows(self, *labels: str) -> Ints:
         """Of the given kinds. mpiprof's own ranges go by their names, and are not among `nvtx`."""
@@ -60,7 +61,9 @@ class Events:
         return self.table["name"].gather(rows).str.contains(pattern).to_numpy()
 
     def column(self, name: str, rows: Ints) -> Ints:
-        return ints(self.table[name])[rows]
+        if name not in self._columns:
+            self._columns[name] = ints(self.table[name])
+        return self._columns[name][rows]
 
     def spans(self, rows: Ints) -> Spans:
         return Spans.of(self.start[rows], self.end[rows])

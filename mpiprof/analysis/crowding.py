@@ -21,10 +21,17 @@ class Crowding:
     stalled: float  # the share of its time that the rank spent in the queue for a core
     peers_stalled: float
     explained: float  # the share of its delay that the difference accounts for
+    delay: float  # as a share of its own time
 
     @property
     def starved(self) -> bool:
         return self.explained >= 0.5 and self.stalled >= 2 * CROWDED and self.stalled >= 4 * self.peers_stalled
+
+    @property
+    def unlucky(self) -> bool:
+        """The longer the queue, the further apart equal ranks drift, by more than their counters show."""
+        drift = 0.25 * min(self.stalled, self.peers_stalled) ** 2
+        return not self.starved and (self.explained >= 0.5 or self.delay * (1 - max(self.explained, 0)) < drift)
 
 
 def stalled_shares(job: Job, periods: Mask) -> Floats:
@@ -41,4 +48,5 @@ def crowding_of(job: Job, row: int, peers: Ints, periods: Mask, excess_ns: float
     shares, own = stalled_shares(job, periods), job.own[:, periods].sum(axis=1)
     stalled, peers_stalled = float(shares[row]), float(np.median(shares[peers]))
     with_equal_luck = own[row] * (1 - stalled) / max(1 - peers_stalled, 0.01)
-    return Crowding(stalled, peers_stalled, float(own[row] - with_equal_luck) / max(excess_ns, 1))
+    explained = float(own[row] - with_equal_luck) / max(excess_ns, 1)
+    return Crowding(stalled, peers_stalled, explained, excess_ns / max(float(own[row]), 1))

@@ -27,6 +27,8 @@ from mpiprof.trace.store import StoredRun
 from mpiprof.trace.tables import OWN_TIME
 
 _MOST_OPEN = 32
+_SIZE_LIMIT = "dropped_over_size_limit"
+_GPU_LOSSES = ("dropped_gpu_events", "incomplete_gpu_trace", "dropped_zero_timestamps", "dropped_impossible_times")
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ class Job:
 def read_job(run: StoredRun) -> Job:
     """Goes through the ranks twice: to learn who came last to each collective, then to account for their time."""
     infos = sorted(run.manifest.ranks, key=lambda info: info.rank)
-    dropped = any(info.dropped_events for info in infos)
+    dropped = any(_SIZE_LIMIT in info.losses or _lacks_gpu_work(info) for info in infos)
     matcher, by_step = Matcher(run), step_periods(run)
     overlapping: set[int] = set()
     beat_counts, exchange_counts = [], []
@@ -126,7 +128,7 @@ def read_job(run: StoredRun) -> Job:
         ledger.enter_exchanges(row, pieces, sides)
         ledger.enter_waits(row, pieces, activity.waits)
         ledger.enter_resources(row, resources)
-        if info.dropped_events:
+        if _SIZE_LIMIT in info.losses:
             ledger.enter_hole(row, events)
         totals.add(info.rank, events)
         traffic.add(info.rank, sides)
@@ -156,9 +158,13 @@ def _facts(info: RankInfo, events: Events, sides: Sides, pieces: Pieces, resourc
         stuck=never_ended.head(_MOST_OPEN),
         step_index=pieces.index.astype(np.int32),
         step_ns=(pieces.end - pieces.start) // pieces.steps,
-        gpu=gpu_figures(events, bool(info.dropped_events)),
+        gpu=gpu_figures(events, _lacks_gpu_work(info)),
         usage=usage_of(resources, *steady),
     )
+
+
+def _lacks_gpu_work(info: RankInfo) -> bool:
+    return any(loss.startswith(_GPU_LOSSES) for loss in info.losses)
 
 
 def _in_background(sides: Sides) -> Mask:

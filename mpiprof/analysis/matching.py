@@ -18,6 +18,7 @@ from mpiprof.trace.store import StoredRun
 NEVER = -(2**62)  # stands for a null time
 NOBODY = -1
 _ROWS_AT_ONCE = 3_000_000
+_ROWS_KEPT = 500_000  # so that a small run is read only once
 _COARSE_CLOCK_NS = 200_000  # past this, durations tell more than time stamps
 
 
@@ -94,10 +95,13 @@ class Matcher:
         self._block_of: dict[int, int] = {}
         self._block_peers: list[set[int]] = [set()]
         self._rows_in_block = 0
+        self._kept: dict[int, pl.DataFrame] = {}
         self._loaded: tuple[int, pl.DataFrame] | None = None
 
     def read(self, rank: int) -> pl.DataFrame:
-        return (
+        if rank in self._kept:
+            return self._kept[rank]
+        table = (
             self._run.scan("exchanges", [rank])
             .filter(pl.col("start_ns").is_not_null())
             .with_columns(
@@ -108,6 +112,9 @@ class Matcher:
             )
             .collect()
         )
+        if len(table) * len(self._run.manifest.ranks) <= _ROWS_KEPT:
+            self._kept[rank] = table
+        return table
 
     def learn(self, rank: int, table: pl.DataFrame) -> None:
         keyed = table.filter(_HAS_KEY)
@@ -206,7 +213,11 @@ class Matcher:
 
 
 def ints(column: pl.Series) -> Ints:
-    return column.cast(pl.Int64).fill_null(NEVER).to_numpy()
+    """With NEVER for null. Polars is slow to start on a column, so the usual cases go round it."""
+    if column.null_count() == len(column):
+        return np.full(len(column), NEVER)
+    whole = column.cast(pl.Int64).fill_null(NEVER) if column.null_count() else column
+    return whole.to_numpy().astype(np.int64, copy=False)
 
 
 def _find(ordered: Ints, keys: Ints) -> tuple[Ints, Mask]:

@@ -144,7 +144,7 @@ class _Trial:
         worst = delay.ranks[delay.excess.sum(axis=1).argmax()]
         crowding = self._crowding(delay, np.delete(np.arange(len(self.own)), worst))
         if delay.pattern == STEADY and len(self.length) >= ENOUGH_PERIODS:
-            return crowding.explained >= 0.5 and not crowding.starved
+            return crowding.unlucky
         # Accidents come in all sizes; the job's own delays are alike.
         low, middle, high = np.quantile(delay.excess[delay.late], [0.25, 0.5, 0.75])
         if delay.pattern == ROTATING and delay.late.any(axis=0).mean() < 0.6 and high - low > 0.1 * middle:

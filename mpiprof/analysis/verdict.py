@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from mpiprof.analysis import wording
+from mpiprof.analysis.findings.hang import HANG
 from mpiprof.analysis.findings.never_arrived import NEVER_ARRIVED
 from mpiprof.analysis.job import Job
 from mpiprof.analysis.periods import ENOUGH_PERIODS
@@ -12,7 +13,7 @@ _WORTH_A_MENTION = 0.05
 
 
 def verdict(job: Job, findings: list[Finding]) -> str:
-    for kind in (NEVER_ARRIVED, STRAGGLER):
+    for kind in (HANG, NEVER_ARRIVED, STRAGGLER):
         for finding in findings:
             if finding.kind == kind:
                 return finding.message

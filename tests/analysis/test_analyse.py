@@ -189,7 +189,7 @@ odd_traces = st.builds(
 def test_any_tables_give_a_report_whose_parts_add_up(tmp_path_factory, odd, on_a_real_job, dropped, error_ns):
     job = training(len(odd), 8, lambda job, step: job.work(0, 30))
     traces = [Trace.joined(pair) for pair in zip(odd, job.traces(), strict=True)] if on_a_real_job else odd
-    info = {"dropped_events": dropped, "clock": Clock("any", error_ns)}
+    info = {"losses": {"dropped_over_size_limit": 1} if dropped else {}, "clock": Clock("any", error_ns)}
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         report = job.report(tmp_path_factory.mktemp("odd"), lambda rank: info, traces)

@@ -51,7 +51,7 @@ def test_gaps_between_kernels_are_idle_time_unless_the_tracer_dropped_events(tmp
     job = training(2, 12, lambda job, step: job.everyone(1, "gemm", kind="kernel"))
     [finding] = job.report(tmp_path / "whole").findings
     assert (finding.kind, finding.evidence["idle_fraction"]) == ("gpu_idle", round(121 / 133, 3))
-    report = job.report(tmp_path / "capped", lambda rank: {"dropped_events": 5})
+    report = job.report(tmp_path / "capped", lambda rank: {"losses": {"dropped_gpu_events": 5}})
     assert (kinds(report), report.ranks[0].gpu_figures.idle_ns) == ([], None)
 
 

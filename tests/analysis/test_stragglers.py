@@ -179,7 +179,7 @@ def test_events_that_one_rank_dropped_do_not_make_it_a_straggler(tmp_path):
     job = training(3, 200, lambda job, step: job.collective(ms=9), marked=False)
     for table in (job.events, job.exchanges):
         table[1] = [row for row in table[1] if not 500 * MS < row["start_ns"] < 3000 * MS]
-    report = job.report(tmp_path, lambda rank: {"dropped_events": 250 * (rank == 1)})
+    report = job.report(tmp_path, lambda rank: {"losses": {"dropped_over_size_limit": 250} if rank == 1 else {}})
     assert found(report) == []
     assert report.matching.unmatched_collectives == 2 * 250
 

@@ -9,6 +9,7 @@ from mpiprof.analysis.findings import (
     gpu_idle,
     gpu_shared,
     gpu_unused,
+    hang,
     imbalance,
     input_bound,
     memory_growth,
@@ -24,6 +25,7 @@ from mpiprof.analysis.report import Finding
 
 # Findings with no cost keep this order, after those that have one.
 FINDERS: tuple[Callable[[Job], Iterable[Finding]], ...] = (
+    hang.find,
     never_arrived.find,
     straggler.find,
     imbalance.find,

@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from mpiprof.analysis import wording
+from mpiprof.analysis.findings import hang
 from mpiprof.analysis.job import Job
 from mpiprof.analysis.report import Finding
 
@@ -17,7 +18,8 @@ _EXCHANGES_TRIED = 8
 
 def find(job: Job) -> Iterator[Finding]:
     stuck = [facts.stuck for facts in job.facts if len(facts.stuck)]
-    if not stuck:
+    # A hang's own finding says more.
+    if not stuck or any(hang.find(job)):
         return
     sides = pl.concat(stuck).drop_nulls("comm").sort("start_ns")
     blocked = set(sides["rank"])
