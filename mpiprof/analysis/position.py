@@ -13,11 +13,12 @@ from mpiprof.trace.tables import GARBAGE_COLLECTION, OWN_DOMAIN, OWN_TIME, TRACE
 
 SECOND_NS = 10**9
 FINALIZE = "MPI_Finalize"
+STOPPED, SILENT, UNSEEN = "is stopped", "has fallen silent", "has no files here"  # some values of Position.fate
 _RECENT_STEPS = 50
 _RECENT_COLLECTIVES = 256
 _LEAST_REPEATS = 3
 _STILL_POLLING_NS = 5 * SECOND_NS
-# Less than this is a progress bar or a loop that watches a file. MPI and Gloo over TCP count too, so Horovod's polls do.
+# Less than this is a progress bar or a loop that watches a file. MPI over TCP counts, and so Horovod's polls.
 _IO_SPAN_NS = 4 * SECOND_NS
 _WRITTEN_BYTES, _READ_BYTES, _POLLING_BYTES = 2**14, 2**22, 2**22
 _SAME_SIZE_EVERYWHERE = r"(?i)all_?reduce|broadcast|bcast"
@@ -84,9 +85,11 @@ def position_at(rank: int, trace: Trace, now_ns: int, started_ns: int, has_horov
     times = pl.concat([moves["start_ns"], moves.filter(~pl.col("is_open")).select(_END).to_series()]).sort()
     moved_ns = times[-1] if len(times) else started_ns
     # Polls that have all failed since the rank last moved are a wait, as is a call that has not returned.
-    polls = events.filter(_IS_POLL, max(moved_ns, now_ns - _STILL_POLLING_NS) <= _END)
-    polls = polls.with_columns(start_ns=pl.min_horizontal("start_ns", pl.lit(moved_ns)))
+    polls = events.filter(_IS_POLL, moved_ns <= _END).with_columns(since_ns=_START.min().over("track"))
+    polls = polls.filter(now_ns - _STILL_POLLING_NS <= _END).with_columns(start_ns="since_ns").drop("since_ns")
     opened = pl.concat([moves.filter("is_open", _KIND != "step"), polls]).sort("start_ns", maintain_order=True)
+    # A thread that was in its call while the rank went on is only listening.
+    opened = opened.filter(~((_KIND == "mpi") & (pl.col("track") != "MPI") & (moved_ns > _START)))
 
     exchanges = trace.exchanges.filter(now_ns >= _START)
     collectives = _collectives(exchanges, moves)
@@ -132,8 +135,8 @@ def _collectives(exchanges: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
         exchanges.with_columns(_number(), is_launch=False),
         launches.with_columns(number=argument("seq"), comm_size=argument("comm_size"), is_launch=True),
     ]
-    columns = ["name", "comm", pl.col("comm_size").cast(pl.Int64), "number", "peer", "tag", "root", "bytes"]
-    rows = pl.concat(part.select(*columns, "start_ns", "is_launch") for part in parts)
+    columns = ["name", "comm", "number", "peer", "tag", "root", "bytes", "start_ns", "is_launch"]
+    rows = pl.concat(part.select(*columns, pl.col("comm_size").cast(pl.Int64)) for part in parts)
     return rows.drop_nulls(["comm", "number"]).sort("start_ns", "number")
 
 
@@ -180,7 +183,7 @@ def _last_io_ns(counters: pl.DataFrame, own_time: pl.DataFrame, has_horovod: boo
     latest_ns = 0
     for name, least in ((counter_names.WRITTEN, _WRITTEN_BYTES), (counter_names.READ, _READ_BYTES)):
         rows = (
-            counters.filter(_NAME == name).sort("time_ns").with_columns(since_ns=time_ns.shift()).drop_nulls("since_ns")
+            counters.filter(name == _NAME).sort("time_ns").with_columns(since_ns=time_ns.shift()).drop_nulls("since_ns")
         )
         for start_ns, end_ns in own_time.tail(_RECENT_STEPS).select(_START, _END.alias("end")).iter_rows():
             rows = rows.filter((time_ns < start_ns) | (pl.col("since_ns") > end_ns))

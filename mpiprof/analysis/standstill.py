@@ -1,4 +1,4 @@
-"""From the ranks' positions: who waits for whom, in one sentence, and whether that has lasted long enough to be a hang."""
+"""Who waits for whom, in one sentence, and whether that has lasted so long that it is a hang."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from mpiprof.analysis import wording
-from mpiprof.analysis.position import FINALIZE, SECOND_NS, Call, Position, Wait
+from mpiprof.analysis.position import FINALIZE, SECOND_NS, SILENT, UNSEEN, Call, Position, Wait
 from mpiprof.trace.tables import OWN_TIME
 
 LEAST_HANG_NS = 10 * SECOND_NS
@@ -46,9 +46,9 @@ class _Group:
     call: Call | None = None
 
 
-def explain(positions: Sequence[Position]) -> Standstill | None:
+def explain(positions: Sequence[Position], size: int) -> Standstill | None:
     """None while the job moves and nobody has waited long. Give it every rank that is known, also those that ended."""
-    ranks = {position.rank: position for position in positions}
+    ranks = {rank: Position(rank=rank, fate=UNSEEN) for rank in range(size)} | {p.rank: p for p in positions}
     quiet_ns = min((p.quiet_ns for p in positions if not p.fate), default=max([0, *(p.quiet_ns for p in positions)]))
     groups = _groups(ranks, quiet_ns)
     if not groups and quiet_ns < LEAST_HANG_NS:
@@ -93,7 +93,8 @@ def _members(ranks: dict[int, Position], wait: Wait) -> list[Position]:
 
 
 def _absent(ranks: dict[int, Position], wait: Wait) -> set[int]:
-    return {p.rank for p in _members(ranks, wait) if p.reached.get(wait.comm or "", 0) < (wait.number or 0)}
+    seen = (position for position in _members(ranks, wait) if position.fate != UNSEEN)
+    return {p.rank for p in seen if p.reached.get(wait.comm or "", 0) < (wait.number or 0)}
 
 
 def _find_needs(ranks: dict[int, Position], group: _Group) -> None:
@@ -126,15 +127,18 @@ def _cause(ranks: dict[int, Position], groups: list[_Group]) -> tuple[str, set[i
         return _deadlock(ranks, groups, cycle)
     if not awaited and any(group.needs is None for group in groups):
         awaited = set(ranks) - blocked - finalizing or (finalizing if blocked else set())
+    awaited = {rank for rank in awaited if ranks[rank].fate != UNSEEN} or awaited
     awaited = {rank for rank in awaited if ranks[rank].fate} or awaited
     group = next((group for group in groups if awaited & (group.needs or set())), groups[0])
     if not awaited:
         reason = "every member has entered it" if group.needs == set() else "every other rank waits too"
-        return UNKNOWN if group.needs == set() or not blocked else CYCLE, set(), group, f"{_waited(group)}; {reason}"
+        all_receive = all(each.wait.name.endswith(("Recv", "robe")) for each in groups)
+        return CYCLE if all_receive else UNKNOWN, set(), group, f"{_waited(group)}; {reason}"
     behind = blocked - group.ranks
     message = f"{_waited(group)}; {_whereabouts(ranks, awaited, group)}"
     message += f"; {_listed(behind)} {_verb(behind, 'waits', 'wait')} in turn" if behind else ""
-    return CANNOT_GO_ON if ranks[min(awaited)].fate else MISSING, awaited, group, message
+    cause = {None: MISSING, UNSEEN: UNKNOWN}.get(ranks[min(awaited)].fate, CANNOT_GO_ON)
+    return cause, awaited, group, message
 
 
 def _cycle(groups: list[_Group]) -> list[tuple[int, _Group]]:
@@ -175,7 +179,11 @@ def _nobody_waits(ranks: dict[int, Position], quiet_ns: int) -> tuple[str, set[i
 
 def _limit_ns(positions: Sequence[Position], suspects: list[Position], groups: list[_Group], cause: str) -> int | None:
     """How long without progress makes a hang. None if nothing here could show one."""
-    if cause in (MISMATCH, CYCLE, CANNOT_GO_ON):
+    if any(p.fate == SILENT for p in positions) and all(p.fate for p in positions):
+        return None  # It may be only their disk that is full.
+    # Outside MPI a rank that has begun a collective may still be working.
+    all_block = all(group.wait.name.startswith("MPI_") for group in groups)
+    if cause == CANNOT_GO_ON or any(group.odd_calls for group in groups) or (cause in (MISMATCH, CYCLE) and all_block):
         return LEAST_HANG_NS
     suspects = suspects or [position for position in positions if not position.fate]
     rhythms = [position.rhythm_ns for position in positions if position.rhythm_ns is not None]

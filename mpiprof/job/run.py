@@ -8,6 +8,8 @@ import os
 import platform
 import signal
 import socket
+import sys
+import threading
 from dataclasses import dataclass
 
 import msgspec
@@ -16,6 +18,8 @@ from mpiprof import __version__
 from mpiprof.errors import MpiprofError
 from mpiprof.job.launch import launch
 from mpiprof.job.plan import Plan
+from mpiprof.job.upload import Uploader
+from mpiprof.live.gather_lock import gathering
 from mpiprof.trace import raw
 from mpiprof.trace.claim import claim_directory
 from mpiprof.trace.files import write_json
@@ -32,6 +36,7 @@ class Outcome:
 
 
 def run_job(plan: Plan, force: bool) -> Outcome:
+    uploader = Uploader(plan.run_dir, plan.request.upload, force)
     claim_directory(plan.run_dir, force)
     job = raw.Job(
         command=raw.printable(plan.settings.command),
@@ -50,11 +55,40 @@ def run_job(plan: Plan, force: bool) -> Outcome:
         warnings=plan.warnings,
     )
     write_json(plan.run_dir / raw.JOB, job)
-    write_manifest(plan.run_dir, Manifest(command=job.command, launcher=job.launcher, size=job.size))
-    status = launch(plan.command, plan.environment, plan.run_dir, meanwhile=_load_gather)
+    first = Manifest(command=job.command, launcher=job.launcher, size=job.size, origin_unix_ns=job.started.unix_ns)
+    write_manifest(plan.run_dir, first)
+    ended = threading.Event()
+    try:
+        status = launch(plan.command, plan.environment, plan.run_dir, meanwhile=lambda: _attend(plan, uploader, ended))
+    finally:
+        ended.set()
     with contextlib.suppress(OSError):
         write_json(plan.run_dir / raw.JOB, msgspec.structs.replace(job, ended=raw.Instant.now(), exit_code=status))
-    return _gather(plan, status)
+    with gathering(plan.run_dir):
+        outcome = _gather(plan, status)
+    try:
+        uploader.finish()
+    except MpiprofError as error:
+        print(f"mpiprof: {error}", file=sys.stderr)
+    return outcome
+
+
+def _attend(plan: Plan, uploader: Uploader, ended: threading.Event) -> None:
+    """Starts what goes on beside the job."""
+    _load_gather()
+    if uploader.has_destination:
+        threading.Thread(target=uploader.follow_captures, args=(ended,), daemon=True).start()
+    if plan.request.hang_timeout_s:
+        threading.Thread(target=_watch_for_hang, args=(plan, ended), daemon=True).start()
+
+
+def _watch_for_hang(plan: Plan, ended: threading.Event) -> None:
+    from mpiprof.live.watchdog import end_if_hung
+
+    try:
+        end_if_hung(plan.run_dir, plan.request.hang_timeout_s or 0, ended)
+    except Exception as error:
+        print(f"mpiprof: a fault has switched off --hang-timeout; the job goes on: {error!r}", file=sys.stderr)
 
 
 def _load_gather() -> None:

@@ -1,0 +1,131 @@
+"""Ranks' positions from their raw files, which needs no help from the ranks. And the hang in which a job ended."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+import polars as pl
+
+from mpiprof.analysis.findings.hang import HANG_FILE, SavedHang
+from mpiprof.analysis.position import SECOND_NS, SILENT, STOPPED, Position, position_at
+from mpiprof.analysis.standstill import Standstill, explain
+from mpiprof.gather.failure import find_failure
+from mpiprof.rank.stacks import STACK, Stack
+from mpiprof.readers import recorder_tail
+from mpiprof.trace import counter_names, raw
+from mpiprof.trace.files import write_json
+from mpiprof.trace.tables import Trace
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_COMPUTING_CORES, _COMPUTING_GPU_PERCENT = 0.2, 20
+_HOROVOD_POLLING_CORES = 0.3
+_ENDING_NS = SECOND_NS // 2  # Once one rank is ended, the others' calls may fail and return.
+_LEFT_EARLY_NS = 5 * SECOND_NS
+_LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|/lib/python3|mpiprof/probe/|^<frozen")
+
+
+@dataclass(frozen=True)
+class RawRank:
+    directory: Path
+    state: raw.RankState
+    pulse: raw.Pulse | None
+
+    @property
+    def last_seen_ns(self) -> int:
+        """On its own host's clock, like all its times."""
+        return (self.state.ended or (self.pulse.at if self.pulse else self.state.started)).monotonic_ns
+
+    @property
+    def how_it_ended(self) -> str | None:
+        if not self.state.ended:
+            return None
+        failure = find_failure(self.directory, self.state)
+        return f"has died ({failure.message})" if failure else f"has ended with status {self.state.exit_code}"
+
+
+def raw_ranks(run_dir: Path) -> list[RawRank]:
+    ranks = []
+    for path in run_dir.glob(f"ranks/*/{raw.RANK_STATE}"):
+        if state := raw.load(path, raw.RankState):
+            ranks.append(RawRank(path.parent, state, raw.load(path.with_name(raw.PULSE), raw.Pulse)))
+    return sorted(ranks, key=lambda rank: rank.state.rank)
+
+
+def for_each(function: Callable[[T], R], ranks: Iterable[T]) -> list[R]:
+    """Most of the time goes to waiting for a network file system, or to Polars."""
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(function, ranks))
+
+
+def read_position(rank: RawRank, now_ns: int) -> Position:
+    try:
+        trace = recorder_tail.read(rank.directory, max(now_ns, rank.last_seen_ns))
+    except (OSError, ValueError, pl.exceptions.PolarsError):  # Its files are damaged, or were removed just now.
+        trace = Trace()
+    has_horovod = bool(raw.probe_notes(rank.directory, "horovod_started"))
+    position = position_at(rank.state.rank, trace, now_ns, rank.state.started.monotonic_ns, has_horovod)
+    lately = trace.counters.filter(pl.col("time_ns") <= now_ns).sort("time_ns").group_by("name").tail(20)
+    use = dict(lately.group_by("name").agg(pl.col("value").mean()).iter_rows())
+    is_computing = use.get(counter_names.CPU, 0) > _COMPUTING_CORES + _HOROVOD_POLLING_CORES * has_horovod or any(
+        value > _COMPUTING_GPU_PERCENT for name, value in use.items() if name.startswith(counter_names.GPU_USE)
+    )
+    position = replace(position, is_computing=is_computing)
+    saved = raw.load(rank.directory / STACK, Stack)
+    return with_stack(position, saved) if saved and saved.time_ns >= now_ns - position.quiet_ns else position
+
+
+def with_stack(position: Position, stack: Stack) -> Position:
+    own = [frame for frame in stack.frames if not _LIBRARY.search(frame.filename)] or stack.frames
+    return replace(
+        position,
+        fate=position.fate or (STOPPED if stack.is_stopped else None),
+        function=(own[0].name if own[0].name != "<module>" else str(own[0])) if own else position.function,
+        stack=[str(frame) for frame in stack.frames] or position.stack,
+        stack_problem=stack.problem,
+    )
+
+
+def final_positions(ranks: list[RawRank]) -> list[Position]:
+    """Where the ranks of a job that is over stood just before it was ended."""
+
+    def lifetime_ns(rank: RawRank) -> int:
+        return (rank.state.stopped_ns or rank.last_seen_ns) - rank.state.started.monotonic_ns
+
+    longest_ns = max(map(lifetime_ns, ranks), default=0)
+
+    def final(rank: RawRank) -> Position:
+        if rank.state.exit_code == 0 and not rank.state.stopped_by:
+            return replace(read_position(rank, rank.last_seen_ns), fate=rank.how_it_ended, waits=())
+        position = read_position(rank, (rank.state.stopped_ns or rank.last_seen_ns) - _ENDING_NS)
+        if lifetime_ns(rank) + _LEFT_EARLY_NS > longest_ns:
+            return position
+        return replace(position, fate=rank.how_it_ended or SILENT)
+
+    return for_each(final, ranks)
+
+
+def note_final_hang(run_dir: Path) -> None:
+    """Saves what the report needs, if the job had hung when it was last seen."""
+    saved, ranks = raw.load(run_dir / HANG_FILE, SavedHang), raw_ranks(run_dir)
+    if saved and saved.ended_the_job:
+        return
+    ended_well = all(rank.state.exit_code == 0 and not rank.state.stopped_by for rank in ranks)
+    standstill = None if ended_well else explain(final_positions(ranks), max(rank.state.size for rank in ranks))
+    with contextlib.suppress(OSError):
+        if standstill and standstill.is_hang:
+            save_hang(run_dir, standstill, ended_the_job=False)
+        elif saved:
+            (run_dir / HANG_FILE).unlink()
+
+
+def save_hang(run_dir: Path, standstill: Standstill, ended_the_job: bool) -> None:
+    (run_dir / HANG_FILE).parent.mkdir(exist_ok=True)
+    write_json(run_dir / HANG_FILE, SavedHang(standstill, ended_the_job))

@@ -1,0 +1,156 @@
+"""A job as it stands now. It encodes to `status --json`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from mpiprof.analysis import wording
+from mpiprof.analysis.findings.hang import HANG_FILE, SavedHang
+from mpiprof.analysis.position import SECOND_NS, SILENT, STOPPED, Position
+from mpiprof.analysis.standstill import Standstill, explain
+from mpiprof.gather.positions import RawRank, final_positions, for_each, read_position, with_stack
+from mpiprof.live.liveness import is_stopped, live_job, local_process
+from mpiprof.rank.stacks import take_stack
+from mpiprof.trace import counter_names, raw
+
+RUNNING, HUNG, FINISHED, FAILED = "running", "hung", "finished", "failed"
+_MOST_STACKS = 8
+
+
+class RankStatus(msgspec.Struct, frozen=True, kw_only=True):
+    rank: int
+    host: str | None = None
+    state: str  # running, waiting, stopped, silent, finished, failed or unseen
+    step: int | None = None
+    step_ns: int | None = None
+    inside: str | None = msgspec.field(default=None, name="in")
+    quiet_ns: int | None = None
+    cpu: float | None = None
+    gpu_use: float | None = None
+    memory_bytes: int | None = None
+    exit_code: int | None = None
+    stack: list[str] = []
+
+
+class Status(msgspec.Struct, frozen=True, kw_only=True):
+    state: str
+    message: str
+    waiting_for: list[int] = []
+    exit_code: int | None = None
+    ranks: list[RankStatus] = []
+    warnings: list[str] = []
+
+
+def job_status(run_dir: Path) -> Status:
+    return look(run_dir)[0]
+
+
+def look(run_dir: Path) -> tuple[Status, Standstill | None]:
+    live = live_job(run_dir)
+    job, ranks, silent, size, is_over = live.record, live.ranks, live.silent, live.size, live.is_over
+    unseen = sorted(set(range(size)) - {rank.state.rank for rank in ranks})
+    positions = final_positions(ranks) if is_over else _positions(ranks, silent)
+    standstill = explain(positions, size)
+    if standstill and not is_over:
+        positions = _with_stacks(ranks, positions, standstill)
+        standstill = explain(positions, size)
+    saved = raw.load(run_dir / HANG_FILE, SavedHang)
+    if is_over and saved and saved.ended_the_job:
+        standstill = saved.standstill
+
+    exit_code = (job and job.exit_code) or next((rank.state.exit_code for rank in ranks if rank.state.exit_code), None)
+    if not is_over:
+        state, exit_code = HUNG if standstill and standstill.is_hang else RUNNING, None
+    elif exit_code is None and ((job and job.ended) or (ranks and not silent)):
+        state, exit_code, standstill = FINISHED, 0, None
+    else:
+        state = FAILED
+    rows = [_row(rank, position, is_over, silent) for rank, position in zip(ranks, positions, strict=True)]
+    status = Status(
+        state=state,
+        message=standstill.message if standstill else _plain_message(state, exit_code, rows),
+        waiting_for=standstill.waiting_for if standstill else [],
+        exit_code=exit_code,
+        ranks=sorted([*rows, *(RankStatus(rank=rank, state="unseen") for rank in unseen)], key=lambda row: row.rank),
+        warnings=_warnings(run_dir, unseen, positions, standstill, is_over),
+    )
+    return status, standstill
+
+
+def _positions(ranks: list[RawRank], silent: dict[int, float]) -> list[Position]:
+    def position(rank: RawRank) -> Position:
+        state, found = rank.state, read_position(rank, rank.last_seen_ns)
+        if state.rank in silent:
+            fate = STOPPED if is_stopped(local_process(state.supervisor_pid, state)) else SILENT
+            return replace(found, fate=fate, quiet_ns=found.quiet_ns + round(silent[state.rank] * SECOND_NS))
+        return replace(found, fate=rank.how_it_ended or found.fate)
+
+    return for_each(position, ranks)
+
+
+def _with_stacks(ranks: list[RawRank], positions: list[Position], standstill: Standstill) -> list[Position]:
+    """Those of this host are taken now. For the others there is what their supervisors saved."""
+    first = sorted(ranks, key=lambda rank: rank.state.rank not in standstill.waiting_for)
+    local = [rank for rank in first if rank.state.pid and local_process(rank.state.supervisor_pid, rank.state)]
+    wanted = [rank for rank in local if not rank.state.ended][:_MOST_STACKS]
+    taken = for_each(lambda rank: take_stack(rank.directory, rank.state.pid or 0), wanted)
+    stacks = {rank.state.rank: stack for rank, stack in zip(wanted, taken, strict=True)}
+    return [with_stack(each, stacks[each.rank]) if each.rank in stacks else each for each in positions]
+
+
+def _row(rank: RawRank, position: Position, is_over: bool, silent: dict[int, float]) -> RankStatus:
+    if rank.state.ended:
+        state = FAILED if rank.state.exit_code else FINISHED
+    elif position.fate == STOPPED and not is_over:
+        state = "stopped"
+    elif is_over or position.rank in silent:
+        state = "silent"
+    else:
+        state = "waiting" if position.waits else RUNNING
+    counters = rank.pulse.counters if rank.pulse and state in (RUNNING, "waiting", "stopped") else {}
+    gpus = [value for name, value in counters.items() if counter_names.without_gpu(name) == counter_names.GPU_USE]
+    return RankStatus(
+        rank=position.rank,
+        host=rank.state.host,
+        state=state,
+        step=position.step,
+        step_ns=position.step_ns,
+        inside=None if state == FINISHED else position.inside,
+        quiet_ns=None if state == FINISHED else position.quiet_ns,
+        cpu=counters.get(counter_names.CPU),
+        gpu_use=sum(gpus) / len(gpus) if gpus else None,
+        memory_bytes=int(counters[counter_names.MEMORY]) if counter_names.MEMORY in counters else None,
+        exit_code=rank.state.exit_code,
+        stack=list(position.stack),
+    )
+
+
+def _plain_message(state: str, exit_code: int | None, rows: list[RankStatus]) -> str:
+    if state == RUNNING:
+        return "no rank has waited long for another." if rows else "no rank has started yet."
+    if exit_code is None:
+        return "the job's processes are gone and left no exit status, as after SIGKILL or the loss of a host."
+    return f"the job ended with status {exit_code}."
+
+
+def _warnings(
+    run_dir: Path, unseen: list[int], positions: list[Position], standstill: Standstill | None, is_over: bool
+) -> list[str]:
+    warnings = []
+    if unseen and not is_over:
+        warnings.append(
+            f"There is nothing from {wording.ranks(unseen)} in {run_dir}: not started yet, or on a host that does not "
+            "share it. To follow a running job, give -o a directory that all its hosts share."
+        )
+    for position in positions:
+        if standstill and position.rank in standstill.waiting_for[:1] and position.stack_problem and not position.stack:
+            warnings.append(f"There is no Python stack of rank {position.rank}: {position.stack_problem}")
+    silent = [position.rank for position in positions if position.fate == SILENT]
+    if silent and not is_over:
+        warnings.append(
+            f"Nothing new has come from {wording.ranks(silent)}: a host is down, or the disk is full or stalled."
+        )
+    return warnings

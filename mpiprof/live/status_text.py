@@ -1,0 +1,47 @@
+"""A job's status for a terminal."""
+
+from __future__ import annotations
+
+from mpiprof.analysis.wording import counted
+from mpiprof.live.status import HUNG, RankStatus, Status
+from mpiprof.writers.report_text import UNKNOWN, duration, printable, size, table
+
+_HEADINGS = ("rank", "host", "state", "step", "step time", "CPU", "GPU", "memory", "quiet for", "in")
+_MOST_FRAMES = 20
+
+
+def status_text(status: Status, most_ranks: int | None = None) -> str:
+    """If not all ranks fit, those that hold the others up come before those that merely wait."""
+    urgent = sorted(status.ranks, key=lambda rank: (rank.rank not in status.waiting_for, rank.state == "waiting"))
+    shown = sorted(urgent[:most_ranks], key=lambda rank: rank.rank)
+    rows = table([_HEADINGS, *map(_row, shown)], left=(1, 2, len(_HEADINGS) - 1))
+    if len(shown) < len(urgent):
+        rows.append(f"and {counted(len(urgent) - len(shown), 'more rank')}")
+    warnings = [f"warning: {printable(warning)}" for warning in status.warnings]
+    sections = [[f"{status.state}: {printable(status.message)}"], rows, stack_lines(status), warnings]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def stack_lines(status: Status) -> list[str]:
+    suspects = status.waiting_for or [rank.rank for rank in status.ranks if status.state == HUNG]
+    for rank in status.ranks:
+        if rank.rank in suspects and rank.stack:
+            frames = [f"  {printable(frame, 200)}" for frame in rank.stack[:_MOST_FRAMES]]
+            more = ["  ..."] * (len(rank.stack) > _MOST_FRAMES)
+            return [f"Python stack of rank {rank.rank}, innermost first:", *frames, *more]
+    return []
+
+
+def _row(rank: RankStatus) -> list[str]:
+    return [
+        str(rank.rank),
+        printable(rank.host or UNKNOWN, 24),
+        f"{rank.state} ({rank.exit_code})" if rank.exit_code else rank.state,
+        UNKNOWN if rank.step is None else f"{rank.step:,}",
+        duration(rank.step_ns),
+        UNKNOWN if rank.cpu is None else f"{rank.cpu:.0%}",
+        UNKNOWN if rank.gpu_use is None else f"{rank.gpu_use:.0f}%",
+        size(rank.memory_bytes),
+        duration(rank.quiet_ns) if (rank.quiet_ns or 0) >= 10**9 else UNKNOWN,
+        printable(rank.inside or UNKNOWN, 60),
+    ]
