@@ -78,7 +78,7 @@ def _replace_kernels(recorder: Any, library: Any) -> None:
             slot = _slot(vtable, _address(library, f"_ZN7horovod10tensorflow{name}{method}"), operation)
             found.append((vtable, slot, method == _ASYNC, operation, inputs))
 
-    (ctypes.c_void_p * len(functions)).in_dll(recorder, "mpiprof_tensorflow")[:] = functions
+    (ctypes.c_void_p * len(functions)).in_dll(recorder, "mpiprof_tensorflow")[:] = [*functions]
     wrap = recorder.mpiprof_horovod_wrap_kernel
     wrap.restype = ctypes.c_void_p
     wrap.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_bool, ctypes.c_char_p, ctypes.c_int)

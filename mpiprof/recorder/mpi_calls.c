@@ -2,6 +2,7 @@
 #include "mpi_comms.h"
 
 #include "files.h"
+#include "horovod.h"
 #include "mpi_requests.h"
 
 #define USER_REDUCTION (REDUCTIONS + 1)
@@ -132,7 +133,8 @@ static void note_effects(struct call call, struct comm *comm, word handle, struc
 static inline int record_outermost(struct call call, struct thread *thread, struct comm *comm, word handle) {
     struct function *function = call.function;
     bool has_requests = HAS('R') || HAS('s') || function->role == CANCEL;
-    bool is_poll = HAS('F');
+    bool is_horovods = UNLIKELY(LOAD(horovod_is_loaded)) && horovod_is_polling(call);
+    bool is_poll = HAS('F') || is_horovods;
     struct pending pending;
     if (has_requests) prepare_requests(call, thread, &pending);
 
@@ -143,11 +145,11 @@ static inline int record_outermost(struct call call, struct thread *thread, stru
         STORE(record->type, function->type);
     }
     unsigned generation = process_generation;
-    int status = call_real(call);
+    int status = UNLIKELY(is_horovods) ? horovod_poll(call) : call_real(call);
     uint64_t end_ns = now_ns();
     if (UNLIKELY(generation != process_generation)) return status; /* a callback forked, and this is the child */
 
-    bool in_vain = is_poll && status == MPI_SUCCESS && !*(int *)ARGUMENT('F');
+    bool in_vain = is_poll && status == MPI_SUCCESS && (is_horovods || !*(int *)ARGUMENT('F'));
     if (in_vain && extend_polls(thread, function->type, start_ns, end_ns)) return status;
     if (is_poll) (record = open_record(call, thread, comm))->start_ns = start_ns;
     if (in_vain) {
