@@ -13,7 +13,7 @@ import polars as pl
 from mpiprof.trace.files import replacing
 from mpiprof.writers.arrows import find_arrows
 from mpiprof.writers.excerpt import Excerpt, RankTables
-from mpiprof.writers.layout import ARGUMENTS, assign_lanes, counter_title, rank_title
+from mpiprof.writers.layout import ARGUMENTS, assign_lanes, rank_title
 
 _BATCH = 1 << 16
 _Parts = list[str | pl.Expr]
@@ -59,7 +59,7 @@ def _write_events(file: BinaryIO, pid: int, tids: itertools.count[int], tables: 
 
 
 def _write_counters(file: BinaryIO, pid: int, counters: pl.DataFrame) -> None:
-    named = counters.with_columns(name=_quoted(counter_title("") + counters["name"]))
+    named = counters.with_columns(name=_quoted(counters["name"]))
     what: _Parts = [',"name":', pl.col("name"), ',"args":{"value":', pl.col("value"), "}"]
     _write(file, named.filter(pl.col("value").is_finite()), f'"ph":"C","pid":{pid},"ts":', _us("time_ns"), *what)
 

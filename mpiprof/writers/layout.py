@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,8 +18,11 @@ ARGUMENTS = (
     *("domain", "correlation", "device", "stream", "unfinished"),
 )
 # Perfetto sorts a process's tracks by name, whatever order the trace asks for, so titles begin with these numbers.
-_GROUPS = {"step": 1, "nvtx": 2, "mpi": 3, "horovod": 3, "op": 4, "cuda_api": 4}
-_GPU_GROUP, _COUNTER_GROUP = 5, 6
+_GROUPS = {"step": 1, "nvtx": 2, "mpi": 3, "op": 4, "cuda_api": 4, "horovod": 6}
+_GPU_GROUP = 5
+COUNTERS_TITLE = "7. counters"
+# How many tracks of each group stay in sight. A thread pool or hundreds of streams would push other ranks out of it.
+_MAJOR_TRACKS = {1: 8, 2: 8, 3: 8, 4: 4, 5: 8, 6: 4}
 _NESTING_LANES = 4  # Further lanes hold one slice at a time, which bounds the work for any overlap.
 
 
@@ -29,14 +33,11 @@ class Lane:
     track: str
     group: int
     number: int  # within its track
+    minor: bool  # its group has many busier tracks
 
     @property
     def title(self) -> str:
         return f"{self.group}. {self.track}"
-
-
-def counter_title(name: str) -> str:
-    return f"{_COUNTER_GROUP}. {name}"
 
 
 def rank_title(info: RankInfo) -> str:
@@ -67,14 +68,23 @@ def assign_lanes(events: pl.DataFrame) -> tuple[list[Lane], Array]:
     end = start + events["dur_ns"].to_numpy()
     kinds = events["kind"].gather([rows[0] for rows in members if len(rows)]).to_list()
     groups = [_GROUPS.get(kind, _GPU_GROUP) for kind in kinds]
+    minor = _minor_tracks(groups, np.bincount(codes, end - start))
     lanes: list[Lane] = []
     lane_of_event = np.empty(len(events), np.int64)
     for index in sorted(range(len(tracks)), key=groups.__getitem__):
         rows = members[index]
         numbers = lane_numbers(start[rows], end[rows])
         lane_of_event[rows] = len(lanes) + numbers
-        lanes += [Lane(tracks[index], groups[index], number) for number in range(numbers.max() + 1)]
+        lanes += [Lane(tracks[index], groups[index], number, index in minor) for number in range(numbers.max() + 1)]
     return lanes, lane_of_event
+
+
+def _minor_tracks(groups: list[int], busy_ns: Array) -> set[int]:
+    by_group = defaultdict(list)
+    for index in np.argsort(-busy_ns, kind="stable").tolist():
+        by_group[groups[index]].append(index)
+    beyond = (tracks[_MAJOR_TRACKS[group] :] for group, tracks in by_group.items())
+    return {index for tracks in beyond if len(tracks) > 1 for index in tracks}  # Folding one would save no row.
 
 
 def lane_numbers(start: Array, end: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ import polars as pl
 from mpiprof.writers import wire
 from mpiprof.writers.arrows import Ends, find_arrows
 from mpiprof.writers.excerpt import RankTables
-from mpiprof.writers.layout import ARGUMENTS, assign_lanes, coded, counter_title, rank_title
+from mpiprof.writers.layout import ARGUMENTS, COUNTERS_TITLE, assign_lanes, coded, rank_title
 from mpiprof.writers.wire import FIXED64, NESTED, VARINT, Array, Piece, Text, field, tag
 
 _JSON = "args"
@@ -55,12 +56,22 @@ class TrackEvents:
         parent = field(_PARENT, self._last_uuid)
         if len(tables.events):
             lanes, lane_of_event = assign_lanes(tables.events)
+            folders = {}
+            for group, count in Counter(lane.group for lane in lanes if lane.minor and not lane.number).items():
+                yield self._track(parent, field(_TITLE, f"{group}. \N{HORIZONTAL ELLIPSIS} and {count} more"))
+                folders[group] = field(_PARENT, self._last_uuid)
             uuids = lane_of_event + self._last_uuid + 1
-            # Viewers draw tracks of one name as one.
-            yield b"".join(self._track(parent, field(_TITLE, lane.title)) for lane in lanes)
+            # Perfetto draws the lanes of a track as one, since they have one name.
+            for lane in lanes:
+                yield self._track(folders[lane.group] if lane.minor else parent, field(_TITLE, lane.title))
             yield from self._slices(tables.events, uuids, find_arrows(rank, tables.events, tables.exchanges))
-        for (name, unit), samples in tables.counters.partition_by("name", "unit", as_dict=True).items():
-            yield self._track(parent, field(_TITLE, counter_title(name)), field(_IS_COUNTER, field(_UNIT, unit)))
+        if len(tables.counters):
+            yield self._track(parent, field(_TITLE, COUNTERS_TITLE))
+            yield from self._counters(tables.counters, field(_PARENT, self._last_uuid))
+
+    def _counters(self, counters: pl.DataFrame, parent: bytes) -> Iterator[bytes | Array]:
+        for (name, unit), samples in counters.partition_by("name", "unit", as_dict=True).items():
+            yield self._track(parent, field(_TITLE, name), field(_IS_COUNTER, field(_UNIT, unit)))
             kind = field(_TYPE, _COUNTER) + field(_TRACK, self._last_uuid) + tag(_DOUBLE, FIXED64)
             yield self._events(samples["time_ns"].to_numpy(), [kind, wire.fixed64s(samples["value"].to_numpy())], [])
 

@@ -74,6 +74,6 @@ def test_a_port_in_use_is_named(run, capsys):
 
 @pytest.mark.slow
 def test_the_real_perfetto_shows_the_ranks_with_steps_on_top(run):
-    with perfetto_ui() as ui, viewing(run.directory, ui) as (_, url), opened(url) as page:
-        tracks = ["1. steps", "3. MPI", "5. GPU 0", "6. CPU"]
+    with perfetto_ui() as ui, viewing(run.directory, ui) as (_, url), opened(url, ui) as page:
+        tracks = ["1. steps", "3. MPI", "5. GPU 0", "7. counters", "CPU"]
         assert track_names(page) == ["rank 0 (node) 1", *tracks, "rank 1 (node) 2", *tracks]

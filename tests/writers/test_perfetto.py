@@ -214,3 +214,14 @@ def test_a_failure_leaves_the_earlier_timeline(tmp_path):
         write_timeline(run, tmp_path / "trace")
     assert (tmp_path / "trace").read_text() == "earlier"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["run", "trace"]
+
+
+def test_beyond_the_busiest_streams_the_rest_fold_away_but_stay_the_ranks(tmp_path):
+    kernels = [event("kernel", "k", 0, stream, f"stream {stream}") for stream in range(1, 12)]
+    export(stored_run(tmp_path / "run", [Trace(pl.DataFrame(kernels))]), "perfetto", tmp_path / "trace")
+    (rows,) = perfetto(
+        tmp_path / "trace",
+        """select folder.name from slice join process_track own on own.id = track_id
+           left join track folder on folder.id = own.parent_id where upid = 1 order by dur""",
+    )
+    assert [row["name"] for row in rows] == ["5. … and 3 more"] * 3 + [None] * 8
