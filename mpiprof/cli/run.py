@@ -1,18 +1,23 @@
 import argparse
 import dataclasses
 import re
+import shlex
 import sys
 from pathlib import Path
 
 from mpiprof.cli import values
+from mpiprof.errors import MpiprofError
 from mpiprof.job.request import Request
+from mpiprof.rank.identity import Identity
 from mpiprof.trace.selection import parse_ranks, parse_steps
 
 EXAMPLES = """\
   mpiprof -np 2 vgg.py --layers 16
   mpiprof -np 4 --steps 2:12 -o RUN python -m train
   mpiprof -np 2 --gpus 0,1 numactl -N 0 -m 0 python vgg.py
-  mpiprof -np 8 ./solver input.dat"""
+  mpiprof -np 8 -H h1:4,h2:4 ./solver input.dat
+  mpiprof -- horovodrun -np 4 python train.py      around a line that you already have
+  srun mpiprof -o RUN train.py                     as a rank; then `mpiprof gather RUN`"""
 
 _TRACERS = ["auto", "tf", "torch", "jax", "nvprof", "nsys", "ncu", "none"]
 _SWITCHES = {"-h", "--help", "--force", "--dry-run", "--quiet"}
@@ -22,8 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "mpiprof [run] -np N [options] SCRIPT.py|COMMAND [its arguments]"
     add = parser.add_argument_group("launching").add_argument
     add("-np", "-n", dest="size", metavar="N", type=values.positive, help="number of ranks")
+    add(
+        "-H", "--host", "--hosts", dest="hosts", metavar="LIST", help="h1:2,h2:2; default: the scheduler's, or this one"
+    )
+    add("--hostfile", metavar="FILE", type=Path, help="a host on each line: h1, h1:2 or h1 slots=2")
     add("-x", dest="exports", metavar="NAME[=VALUE]", action="append", default=[], help="a variable for every rank")
-    add("--launcher", metavar="NAME|PATH", help="default: the mpiexec of the MPI that the ranks will load")
+    add("--launcher", metavar="NAME|PATH", help="mpiexec (the default), horovodrun, srun or torchrun")
     add(
         "--launcher-args",
         dest="launcher_arguments",
@@ -58,6 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("output").add_argument
     add("-o", "--output", metavar="RUN", type=Path, help="the run directory; default: a new one")
+    add("--scratch", metavar="DIR", help="record on this local disk, and copy from there as the job runs")
     add("--force", action="store_true", help="replace an earlier run there")
     add("--upload", metavar="URL", help="copy the outputs to a bucket or directory")
     add("--quiet", action="store_true", help="print no summary")
@@ -77,12 +87,21 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    if sys.platform != "linux":
+        raise MpiprofError("jobs can be recorded only on Linux.", "Runs can be read anywhere.")
+    from mpiprof.job.joined import own_identity
+
+    request = Request(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Request)})
+    identity = own_identity(request)
+    return _record_rank(request, identity, arguments) if identity else _launch(request, arguments)
+
+
+def _launch(request: Request, arguments: argparse.Namespace) -> int:
     from mpiprof.job.plan import describe, plan_job
     from mpiprof.job.run import run_job
 
-    plan = plan_job(Request(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Request)}))
-    for warning in plan.warnings:
-        print(f"mpiprof: {warning}", file=sys.stderr)
+    plan = plan_job(request)
+    _warn(plan.warnings)
     if arguments.dry_run:
         print(describe(plan))
         return 0
@@ -92,3 +111,22 @@ def execute(arguments: argparse.Namespace) -> int:
     elif not arguments.quiet:
         print(outcome.summary, file=sys.stderr)
     return outcome.status
+
+
+def _record_rank(request: Request, identity: Identity, arguments: argparse.Namespace) -> int:
+    from mpiprof.job.joined import join_run, plan_rank
+    from mpiprof.rank.supervisor import supervise
+
+    settings, warnings = plan_rank(request, identity)
+    _warn(warnings if identity.rank == 0 else [])
+    if arguments.dry_run:
+        print(f"rank {identity.rank} of {identity.size} runs, into {settings.run_dir}: {shlex.join(settings.command)}")
+        return 0
+    join_run(settings, identity, request.force)
+    speaks = identity.rank == 0 and not arguments.quiet
+    supervise(settings, f"`mpiprof gather {shlex.quote(settings.run_dir)}` completes the run." if speaks else "")
+
+
+def _warn(warnings: list[str]) -> None:
+    for warning in warnings:
+        print(f"mpiprof: {warning}", file=sys.stderr)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import signal
-from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from mpiprof.rank.activity import open_calls
 from mpiprof.trace import raw
@@ -12,8 +13,7 @@ from mpiprof.trace import raw
 _SIGNALS = {128 + number: number.name for number in signal.Signals}
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(msgspec.Struct, frozen=True):
     time_ns: int
     message: str
     exit_code: int

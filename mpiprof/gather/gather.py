@@ -1,58 +1,53 @@
-"""Builds a run's tables and run.json from the raw files in its directory."""
+"""Builds a run's tables and run.json from its ranks' raw files."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
 from mpiprof.errors import MpiprofError
-from mpiprof.gather.convert import describe_rank, read_rank
-from mpiprof.gather.failure import Failure, find_failure
+from mpiprof.gather.clocks import Clocks
+from mpiprof.gather.hosts import collect
+from mpiprof.gather.one_rank import HOSTS_WORK, GatheredRank, gather_rank
+from mpiprof.gather.tighten import tightened
 from mpiprof.progress import tracked
 from mpiprof.recorder import layout
+from mpiprof.recorder.definitions import read_definitions
 from mpiprof.trace import raw
-from mpiprof.trace.manifest import Clock, Manifest, RankInfo, write_manifest
-from mpiprof.trace.store import StoredRun, open_run, write_rank
+from mpiprof.trace.cluster import Collected, read_surveys
+from mpiprof.trace.manifest import Manifest, write_manifest
+from mpiprof.trace.store import StoredRun, open_run
 
-_MASK_HINT = (
-    "This rank saw only its own GPU. If it failed because the script picks a GPU by local rank, use --bind-gpu none."
-)
+_NEVER_STARTED = "it left no files: it may not have started yet, or its host may not share the run directory"
 
 
 class NotOneJobError(MpiprofError):
     pass
 
 
-@dataclass(frozen=True)
-class _Gathered:
-    info: RankInfo
-    failure: Failure | None  # on the run's clock
-    state: raw.RankState
-    versions: dict[str, str]
-
-
 def gather(run_dir: Path) -> StoredRun:
     job = raw.load(run_dir / raw.JOB, raw.Job)
-    recorded = {int(path.name) for path in run_dir.glob("ranks/*") if path.name.isdecimal() and any(path.iterdir())}
-    if job is None and not recorded:
+    collected = collect(run_dir, job) if job else Collected()
+    directories = raw.rank_dirs(run_dir)
+    if job is None and not directories:
         return open_run(run_dir)  # An imported run, or a bundle, has only its tables.
-    states = {rank: raw.load(raw.rank_dir(run_dir, rank) / raw.RANK_STATE, raw.RankState) for rank in sorted(recorded)}
-    job = job or _job_of(run_dir, [state for state in states.values() if state])
-    _check_one_job(run_dir, job, sorted(recorded))
-    ranks = [
-        _gather_rank(run_dir, job, state or _stand_in(job, rank))
-        for rank, state in tracked(states.items(), "Gathering")
-    ]
-    write_manifest(run_dir, _manifest(job, ranks))
+    found = {rank: raw.load(directory / raw.RANK_STATE, raw.RankState) for rank, directory in directories.items()}
+    known = [state for state in found.values() if state]
+    job = job or _job_of(run_dir, known)
+    states = [state or _stand_in(job, rank) for rank, state in found.items()]
+    _check_one_job(job, known, list(directories.values()))
+
+    done = {rank.info.rank: rank for rank in raw.load(run_dir / HOSTS_WORK, list[GatheredRank]) or []}
+    (run_dir / HOSTS_WORK).unlink(missing_ok=True)
+    clocks = Clocks(job, read_surveys(run_dir), known)
+    ranks = [done.get(state.rank) or gather_rank(run_dir, state, clocks) for state in tracked(states, "Gathering")]
+    write_manifest(run_dir, _manifest(job, tightened(run_dir, ranks), clocks, collected))
     return open_run(run_dir)
 
 
 def _job_of(run_dir: Path, states: list[raw.RankState]) -> raw.Job:
     if not states:
         raise MpiprofError(f"{run_dir} has no readable {raw.JOB} or {raw.RANK_STATE}.", "It cannot be gathered again.")
-    first = min(states, key=lambda state: state.started.unix_ns)
+    first = states[0]
     return raw.Job(
         command=first.command, size=first.size, host=first.host, clock_id=first.clock_id, started=first.started
     )
@@ -61,69 +56,60 @@ def _job_of(run_dir: Path, states: list[raw.RankState]) -> raw.Job:
 def _stand_in(job: raw.Job, rank: int) -> raw.RankState:
     warning = f"Its {raw.RANK_STATE} is missing or damaged, so its exit status is unknown and its host is assumed."
     return raw.RankState(
-        rank=rank,
-        size=job.size,
-        host=job.host,
-        clock_id="",
-        supervisor_pid=0,
-        started=job.started,
-        warnings=[warning],
+        rank=rank, size=job.size, host=job.host, clock_id="", supervisor_pid=0, started=job.started, warnings=[warning]
     )
 
 
-def _check_one_job(run_dir: Path, job: raw.Job, ranks: list[int]) -> None:
-    journals = (p.with_suffix(layout.EVENTS) for rank in ranks for p in layout.processes(raw.rank_dir(run_dir, rank)))
-    sizes = [header.world_size for header in map(layout.read_header, journals) if header and header.world_size]
-    if job.size > 1 and len(sizes) > 1 and set(sizes) == {1}:
-        raise NotOneJobError(
-            f"each of the {job.size} ranks ran alone, as a job of one: the launcher ({job.launcher}) does not belong "
-            "to the MPI library that they loaded.",
-            "Name that MPI's own mpiexec with --launcher PATH.",
-        )
-
-
-def _gather_rank(run_dir: Path, job: raw.Job, state: raw.RankState) -> _Gathered:
-    directory = raw.rank_dir(run_dir, state.rank)
-    if state.clock_id == job.clock_id:
-        offset_ns, clock = -job.started.monotonic_ns, Clock("same host", 0)
+def _check_one_job(job: raw.Job, states: list[raw.RankState], directories: list[Path]) -> None:
+    # Other launchers' ranks find each other in other ways, and may well load MPI in passing.
+    if not any(state.size > 1 and state.family in ("openmpi", "hydra", "slurm", "pmi") for state in states):
+        return
+    processes = [process for directory in directories for process in layout.processes(directory)]
+    headers = {process: layout.read_header(process.with_suffix(layout.EVENTS)) for process in processes}
+    sizes = {process: header.world_size for process, header in headers.items() if header and header.world_size}
+    if len(sizes) < 2 or set(sizes.values()) != {1}:
+        return
+    definitions = read_definitions(next(iter(sizes)))
+    if states[0].family == "slurm":
+        # Under srun too, if they never tried to talk.
+        if not any(function.role == "collective" for function in definitions.functions.values()):
+            return
+        plugin = "pmix" if definitions.library == "Open MPI" else "pmi2"
+        cause, hint = f"srun did not start them as {definitions.library} needs", f"Give srun --mpi={plugin}."
     else:
-        offset_ns = state.started.unix_ns - job.started.unix_ns - state.started.monotonic_ns
-        clock = Clock("wall clock", None)
-    info = describe_rank(directory, state)
-    failure = find_failure(directory, state)
-    if failure:
-        failure = Failure(failure.time_ns + offset_ns, failure.message, failure.exit_code)
-    hints = [_MASK_HINT] if failure and state.masked else []
-    stopped = f"ended by {state.stopped_by}" if state.stopped_by and state.exit_code != 0 else None
-    info = msgspec.structs.replace(
-        info, clock=clock, failure=failure.message if failure else stopped, warnings=[*info.warnings, *hints]
-    )
-    versions = {name: text for note in raw.probe_notes(directory, "versions") for name, text in note.versions.items()}
-    return _Gathered(write_rank(run_dir, info, read_rank(directory).moved(offset_ns)), failure, state, versions)
+        cause = f"the launcher is {job.launcher or states[0].family}'s, but they loaded {definitions.library}"
+        hint = f"Use {definitions.library}'s own mpiexec, with --launcher PATH."
+    raise NotOneJobError(f"each of the {states[0].size} ranks ran alone, as a job of one: {cause}.", hint)
 
 
-def _manifest(job: raw.Job, ranks: list[_Gathered]) -> Manifest:
-    failures = {rank.info.rank: rank.failure for rank in ranks if rank.failure}
-    first = min(failures, key=lambda rank: failures[rank].time_ns, default=None)
-    exit_code = job.exit_code
-    if (
-        first is not None
-        and job.ended
-        and (not exit_code or any(rank.state.stopped_by == raw.DEADLOCK for rank in ranks))
-    ):
-        exit_code = failures[first].exit_code & 0xFF or exit_code
-    absent = set(range(job.size)) - {rank.info.rank for rank in ranks}
+def _exit_code(job: raw.Job, ranks: list[GatheredRank], first_failed: GatheredRank | None) -> int | None:
+    """The launcher's, unless that only tells how the ranks were ended after a failure."""
+    if job.ended and job.exit_code and not (first_failed and first_failed.state.stopped_by):
+        return job.exit_code
+    codes = [rank.info.exit_code for rank in ranks]
+    if not job.ended and (None in codes or not ranks or len(ranks) < ranks[0].state.size):
+        return None
+    if first_failed and first_failed.failure:
+        return first_failed.failure.exit_code & 0xFF or job.exit_code
+    return job.exit_code if job.ended else max(filter(None, codes), default=0)
+
+
+def _manifest(job: raw.Job, ranks: list[GatheredRank], clocks: Clocks, collected: Collected) -> Manifest:
+    failed_at = {index: rank.failure.time_ns for index, rank in enumerate(ranks) if rank.failure}
+    first_failed = ranks[min(failed_at, key=failed_at.__getitem__)] if failed_at else None
+    size = max([job.size, *(rank.state.size for rank in ranks)])
+    absent = sorted(set(range(size)) - {rank.info.rank for rank in ranks})
     return Manifest(
         command=job.command,
         launcher=job.launcher,
         tracer=job.tracer,
-        size=job.size,
+        size=size,
         hosts=list(dict.fromkeys(rank.state.host for rank in ranks)),
         versions=job.versions | {name: text for rank in ranks for name, text in rank.versions.items()},
-        origin_unix_ns=job.started.unix_ns,
-        exit_code=exit_code,
-        first_failed_rank=first,
+        origin_unix_ns=clocks.origin.unix_ns,
+        exit_code=_exit_code(job, ranks, first_failed),
+        first_failed_rank=first_failed.info.rank if first_failed else None,
         ranks=[rank.info for rank in ranks],
-        missing_ranks=dict.fromkeys(sorted(absent), "it left no files: the launcher may never have started it"),
-        warnings=job.warnings,
+        missing_ranks={rank: collected.missing_because.get(rank, _NEVER_STARTED) for rank in absent},
+        warnings=[*job.warnings, *collected.warnings],
     )

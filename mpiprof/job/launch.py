@@ -10,14 +10,18 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
 import psutil
 
+from mpiprof.gather.hosts import open_hosts
+from mpiprof.job.unshared import UnsharedWatch
 from mpiprof.rank.child import on_parent_death, shell_status
 from mpiprof.rank.environment import inherited_environment
 from mpiprof.trace import raw
+from mpiprof.trace.cluster import Hosts
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGCONT, signal.SIGTSTP)
@@ -25,17 +29,30 @@ _SAVE_WINDOWS_S = 10.0
 _LINGER_S = 3.0
 
 
-def launch(command: list[str], environment: dict[str, str], run_dir: Path, meanwhile: Callable[[], object]) -> int:
+@dataclass(frozen=True)
+class LaunchCommand:
+    words: list[str]
+    hosts: Hosts
+
+
+def launch(command: LaunchCommand, environment: dict[str, str], run_dir: Path, meanwhile: Callable[[], object]) -> int:
     """Returns the job's exit status. `meanwhile` runs once the job has started."""
+    hosts, warning = open_hosts(command.hosts)
+    if warning:
+        print(f"mpiprof: {warning}", file=sys.stderr)
     # In a session of its own the launcher misses the terminal's Ctrl-C, so ranks can first save their tracers' windows.
     process = subprocess.Popen(
-        command,
+        command.words,
+        stderr=subprocess.PIPE if hosts.unshared else None,
         env=inherited_environment() | environment,
         close_fds=False,
         start_new_session=True,
         preexec_fn=on_parent_death(signal.SIGTERM),
     )
-    relay = _Relay(process, run_dir)
+    watch = UnsharedWatch(hosts, process.terminate)
+    if process.stderr:
+        watch.start(process.stderr)
+    relay = _Relay(process, run_dir, watch if hosts.unshared else None)
     # One that is ignored, as under nohup, stays so.
     numbers = [number for number in (*_ENDING, *_PASSED) if signal.getsignal(number) != signal.SIG_IGN]
     handlers = {number: signal.signal(number, relay.receive) for number in numbers}
@@ -45,13 +62,15 @@ def launch(command: list[str], environment: dict[str, str], run_dir: Path, meanw
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+    watch.stop()
     _await_ranks(run_dir)
     return 128 + relay.ended_by if relay.ended_by and (not status or relay.ended_by == signal.SIGINT) else status
 
 
 class _Relay:
-    def __init__(self, process: subprocess.Popen[bytes], run_dir: Path) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], run_dir: Path, watch: UnsharedWatch | None) -> None:
         self._process = process
+        self._watch = watch
         self._run_dir = run_dir
         self.ended_by = 0
 
@@ -71,12 +90,14 @@ class _Relay:
             deadline = time.monotonic() + _SAVE_WINDOWS_S
             if self._has_open_window():
                 print("mpiprof: saving the tracer's window; Ctrl-C again ends the job at once.", file=sys.stderr)
-            while self._has_open_window() and time.monotonic() < deadline:
-                time.sleep(0.05)
+                while self._has_open_window() and time.monotonic() < deadline:
+                    time.sleep(0.05)
         self._send(number)
 
     def _has_open_window(self) -> bool:
-        return any(self._run_dir.glob(f"ranks/*/{raw.WINDOW_OPEN}"))
+        elsewhere = self._watch.ask(raw.STOP_REQUEST) if self._watch else []
+        here = any(self._run_dir.glob(f"ranks/*/{raw.WINDOW_OPEN}"))
+        return here or any(reply.has_open_window for reply in elsewhere)
 
     def _send(self, number: int) -> None:
         if self._process.returncode is None:

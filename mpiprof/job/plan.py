@@ -2,137 +2,148 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-import re
 import shlex
-import sys
-import time
-from dataclasses import dataclass
+import socket
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mpiprof import recorder
-from mpiprof.doctor.before_launch import launch_warnings
-from mpiprof.errors import MpiprofError
-from mpiprof.job import program
-from mpiprof.job.request import Request
-from mpiprof.job.tracer_plan import settle_tracer
-from mpiprof.launchers.base import Launcher, Placement
-from mpiprof.launchers.find import find_launcher
-from mpiprof.rank import hardware
-from mpiprof.rank.binding import Binding, bind
-from mpiprof.rank.settings import DEFAULT_MAX_BYTES, Settings, supervisor_command
-from mpiprof.trace.selection import format_ranks
+import msgspec
 
-_LEAST_BYTES_A_RANK = 2**20
+from mpiprof.job import naming
+from mpiprof.job.launch import LaunchCommand
+from mpiprof.job.layout import Layout, lay_out
+from mpiprof.job.request import Request
+from mpiprof.job.settings import exported, rank_settings
+from mpiprof.launchers import libraries
+from mpiprof.launchers.base import Launcher, words_of
+from mpiprof.launchers.hosts import is_this_host
+from mpiprof.launchers.line import connection_options
+from mpiprof.rank import hardware
+from mpiprof.rank.binding import VISIBLE, Binding, bind
+from mpiprof.rank.settings import Settings, supervisor_command
+from mpiprof.trace.cluster import Hosts
+from mpiprof.trace.selection import format_ranks
 
 
 @dataclass(frozen=True)
 class Plan:
     run_dir: Path
-    size: int
+    size: int  # 0 where only the launcher knows
     launcher: Launcher
-    command: list[str]
+    command: LaunchCommand
     environment: dict[str, str]  # to add to the launcher's
     settings: Settings
-    bindings: list[Binding]
+    bindings: list[tuple[str | None, Binding]]  # each rank's host if it is not this one, and its binding
     warnings: list[str]
     request: Request
 
 
 def plan_job(request: Request) -> Plan:
-    if sys.platform != "linux":
-        raise MpiprofError("jobs can be recorded only on Linux.", "Runs can be read anywhere.")
-    command = program.rank_command(request.command)
-    if request.size is None:
-        raise MpiprofError("how many ranks?", f"Say `mpiprof -np 2 {shlex.join(request.command)}`.")
-    size = request.size
-    if request.trace_ranks and request.trace_ranks[-1] >= size:
-        raise MpiprofError(f"--trace-ranks names rank {request.trace_ranks[-1]}.", f"The last rank is {size - 1}.")
-    values, forwarded = _exports(request.exports)
-    launcher = find_launcher(request.launcher, command)
-    launch = launcher.launch(launcher.path, Placement(size, forwarded, request.launcher_arguments))
-    run_dir = request.output or _new_directory(program.short_name(command))
-    others_bind = launch.binds_cpus or program.binds_own_cpus(command)
-    settings = Settings(
-        command=command,
-        run_dir=str(run_dir.absolute()),
-        environment=values,
-        gpus=request.gpus,
-        gpus_per_rank=request.gpus_per_rank,
-        bind_gpu=request.bind_gpu,
-        bind_cpu=request.bind_cpu or ("none" if others_bind else "auto"),
-        tracer=request.tracer,
-        steps=request.steps,
-        trace_ranks=request.trace_ranks,
-        metrics=request.metrics,
-        capture_on_slow=request.capture_on_slow,
-        max_bytes=_bytes_a_rank(request.max_bytes, size),
+    layout = lay_out(request)
+    launcher, kind = layout.launcher, layout.launcher.kind
+    options = [word for segment in layout.segments for word in words_of(segment.options)]
+    adapted = [kind.adapt(launcher, segment.options, segment.program) for segment in layout.segments]
+    run_dir = request.output or naming.new_directory(adapted[0][1])
+    settings, warnings = rank_settings(
+        request, adapted[0][1], run_dir, os.urandom(6).hex(), layout.size, kind.family, kind.binds_cpus(options)
     )
-    settings, tracer_warnings = settle_tracer(settings, size)
-    bindings = bind(settings, size, os.environ | values, hardware.find_gpus(), hardware.find_cores())
-    warnings = [*_warnings(settings, bindings), *tracer_warnings, *launch_warnings(settings)]
-    words = [*launch.words, *supervisor_command(settings)]
-    return Plan(run_dir, size, launcher, words, launch.environment, settings, bindings, warnings, request)
+    is_local = all(is_this_host(host.name) for host in layout.hosts) and kind.family != "slurm"
+    if kind.name == "horovodrun" and is_local and VISIBLE in os.environ:
+        # horovodrun forwards every variable but this one.
+        settings = msgspec.structs.replace(settings, environment={VISIBLE: os.environ[VISIBLE]} | settings.environment)
+    words = [launcher.path]
+    for own_options, command in adapted:
+        words += [*own_options, *supervisor_command(msgspec.structs.replace(settings, command=command)), ":"]
+    bindings = _bindings(request, layout, settings, is_local)
+    return Plan(
+        run_dir,
+        layout.size,
+        launcher,
+        LaunchCommand(words[:-1], _hosts(layout, settings, is_local)),
+        kind.environment(launcher, options, layout.size if is_local else 0),
+        settings,
+        bindings,
+        [*_binding_warnings(settings, bindings), *warnings],
+        request,
+    )
 
 
 def describe(plan: Plan) -> str:
     """For --dry-run."""
     assignments = [f"{name}={shlex.quote(value)}" for name, value in plan.environment.items()]
     lines = [
-        " ".join([*assignments, shlex.join(plan.command)]),
+        " ".join([*assignments, shlex.join(plan.command.words)]),
         f"The last words are the supervisor's settings, packed. Each rank runs: {shlex.join(plan.settings.command)}",
     ]
-    for rank, binding in enumerate(plan.bindings):
+    for rank, (host, binding) in enumerate(plan.bindings):
         gpus = ",".join(gpu.token for gpu in binding.gpus)
         gpu = f"GPU {gpus}" if gpus else "GPU left to the script" if binding.listed else "no GPU"
         visible = "" if binding.visible is None else f" (CUDA_VISIBLE_DEVICES={binding.visible})"
         cpus = f"CPUs {format_ranks(binding.cpus)}" if binding.cpus else "CPUs left as they are"
-        lines.append(f"rank {rank}: {gpu}{visible}, {cpus}")
+        if host:
+            gpu, cpus = gpu if binding.listed else "GPU", f"and CPUs, as {host} has them"
+        lines.append(f"rank {rank}: {gpu}{visible}{' ' if host else ', '}{cpus}")
     return "\n".join(lines)
 
 
-def _exports(exports: list[str]) -> tuple[dict[str, str], list[str]]:
-    """The values given, and the names whose values must stay out of command lines."""
-    values, names = {}, []
-    for export in exports:
-        name, has_value, value = export.partition("=")
-        if not re.fullmatch(r"[A-Za-z_][\w.]*", name):
-            raise MpiprofError(f"-x {export!r} names no variable.", "Write -x NAME or -x NAME=VALUE.")
-        if has_value:
-            values[name] = value
-        elif name in os.environ:
-            names.append(name)
-    return values, names
+def _bindings(request: Request, layout: Layout, settings: Settings, is_local: bool) -> list[tuple[str | None, Binding]]:
+    """A forecast: each supervisor binds by what it finds on its own host."""
+    values = (
+        value.partition("=") for segment in layout.segments for option in segment.options for value in option.values
+    )
+    given = {name: value for name, has_value, value in values if name == VISIBLE and has_value} | exported(request)[0]
+    if is_local:
+        environment = os.environ | given
+        found = (
+            bind(settings, layout.size, environment, hardware.find_gpus(), hardware.find_cores()) if layout.size else []
+        )
+        return [(None, binding) for binding in found]
+    unbound = msgspec.structs.replace(settings, bind_cpu="none")
+    return [
+        (host.name, replace(binding, cpus=None))
+        for host in layout.hosts
+        if host.slots and layout.size
+        for binding in bind(unbound, host.slots, given, [], [(0,)])
+    ]
 
 
-def _new_directory(name: str) -> Path:
-    base = f"mpiprof-{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    paths = (Path(f"{base}-{attempt}" if attempt > 1 else base) for attempt in itertools.count(1))
-    return next(path for path in paths if not path.exists())
-
-
-def _bytes_a_rank(max_bytes: int | None, size: int) -> int:
-    if max_bytes is None:
-        return DEFAULT_MAX_BYTES
-    if max_bytes < size * _LEAST_BYTES_A_RANK:
-        raise MpiprofError(f"--max-size is too small for {size} ranks.", f"Give at least {size}M.")
-    return max_bytes // size
-
-
-def _warnings(settings: Settings, bindings: list[Binding]) -> list[str]:
+def _binding_warnings(settings: Settings, bindings: list[tuple[str | None, Binding]]) -> list[str]:
+    if not bindings:
+        return []
     warnings = []
-    gpus, wanted = len(bindings[0].listed), len(bindings) * (settings.gpus_per_rank or 1)
-    if 0 < gpus < wanted:
+    hosts = [host for host, _ in bindings]
+    ranks, gpus = max(map(hosts.count, set(hosts))), len(bindings[0][1].listed)
+    if 0 < gpus < ranks * (settings.gpus_per_rank or 1):
         warnings.append(
-            f"More ranks than GPUs: {len(bindings)} ranks want {wanted} GPUs and there "
-            f"{'is 1 GPU' if gpus == 1 else f'are {gpus} GPUs'}, so some ranks will share one, which NCCL refuses."
+            f"More ranks than GPUs: {ranks} ranks on a host have {gpus} GPU{'s' * (gpus > 1)} between them, "
+            "so some will share one, which NCCL refuses."
         )
     if settings.gpus and gpus < len(settings.gpus):
         warnings.append(f"This host has no GPU {settings.gpus[gpus]}; CUDA ignores it and the rest of --gpus.")
-    if not recorder.LIBRARY.exists():
-        warnings.append(
-            "The recorder was not built, so MPI calls, NVTX ranges and steps will be missing. "
-            "Install a C compiler, then install mpiprof again."
-        )
     return warnings
+
+
+def _hosts(layout: Layout, settings: Settings, is_local: bool) -> Hosts:
+    launcher, options = layout.launcher, layout.segments[0].options
+    allocation = os.environ.get("SLURM_JOB_ID") if launcher.kind.family == "slurm" else None
+    # Outside an allocation, srun would queue again.
+    can_relaunch = bool(allocation) if launcher.kind.family == "slurm" else "gloo" not in (o.name for o in options)
+    has_mpi = launcher.mpi or launcher.name in libraries.SONAMES
+    first_ranks = [sum(host.slots or 0 for host in layout.hosts[:index]) for index in range(len(layout.hosts))]
+    python = libraries.interpreter_of(settings.command)
+    return Hosts(
+        run_dir=settings.run_dir,
+        run_id=settings.run_id,
+        scratch=settings.scratch,
+        origin=socket.gethostname(),
+        names=[] if is_local else [host.name for host in layout.hosts],
+        ranks={
+            host.name: list(range(first, first + (host.slots or 0)))
+            for host, first in zip(layout.hosts, first_ranks, strict=True)
+        },
+        launcher=launcher.path if layout.hosts and not is_local and can_relaunch and has_mpi else None,
+        options=connection_options(launcher.kind.syntax, options),
+        allocation=allocation,
+        program=[str(python)] if python else settings.command[:1],
+    )

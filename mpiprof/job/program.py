@@ -13,10 +13,9 @@ _CPU_BINDERS = {"numactl", "taskset", "hwloc-bind", "likwid-pin"}
 
 
 def rank_command(words: list[str]) -> list[str]:
+    words = [_interpreter(), *words] if _is_script(words[0]) else words
     program = words[0]
-    if program.lower().endswith(".py") and (os.path.exists(program) or not shutil.which(program)):
-        words = [_interpreter(), *words]
-    elif not shutil.which(program):
+    if not shutil.which(program):
         if os.path.isfile(program):
             hint = f"Write ./{program}." if os.access(program, os.X_OK) else "Name its interpreter, or `chmod +x` it."
             raise MpiprofError(f"{program} cannot be run as it is.", hint)
@@ -28,14 +27,17 @@ def rank_command(words: list[str]) -> list[str]:
     return words
 
 
+def interpreted(words: list[str]) -> list[str]:
+    """For the program on a launcher's line, which may exist only on other hosts, or in another directory."""
+    return [_interpreter(), *words] if _is_script(words[0]) and not os.access(words[0], os.X_OK) else words
+
+
 def binds_own_cpus(command: list[str]) -> bool:
     return any(Path(word).name in _CPU_BINDERS for word in command)
 
 
-def short_name(command: list[str]) -> str:
-    """For naming a run."""
-    script = next((word for word in command if word.endswith((".py", ".sh"))), command[0])
-    return re.sub(r"[^A-Za-z0-9_.-]", "_", Path(script).stem)[:40]
+def _is_script(program: str) -> bool:
+    return program.lower().endswith(".py") and (os.path.exists(program) or not shutil.which(program))
 
 
 def _interpreter() -> str:

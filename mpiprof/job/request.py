@@ -10,6 +10,9 @@ from pathlib import Path
 class Request:
     command: list[str]
     size: int | None = None
+    hosts: str | None = None
+    hostfile: Path | None = None
+    scratch: str | None = None
     output: Path | None = None
     force: bool = False
     exports: list[str] = field(default_factory=list)  # NAME or NAME=VALUE

@@ -3,15 +3,41 @@
 import os
 import re
 
-from mpiprof.launchers.base import Launch, Placement
+from mpiprof.launchers.base import Kind, Launcher, Placement, Syntax, host_list
 
-NAME = "MPICH"
-VERSION = re.compile(r"(?:HYDRA build details:\s+Version:|Intel\(R\) MPI Library.*Version)\s+(\S+)")
+_PER_JOB = (
+    "ppn perhost grr bind-to binding map-by membind gpus-per-proc g outfile outfile-pattern errfile errfile-pattern "
+    "wdir prepend-pattern"
+)
 
 
-def launch(path: str, placement: Placement) -> Launch:
-    own = placement.own_arguments
-    binds_cpus = any("bind" in word for word in own) or any(
-        name in os.environ for name in ("HYDRA_BINDING", "I_MPI_PIN_DOMAIN", "I_MPI_PIN_PROCESSOR_LIST")
-    )
-    return Launch([path, *own, "-np", str(placement.size)], binds_cpus=binds_cpus)
+def _place(launcher: Launcher, placement: Placement) -> list[str]:
+    hosts = ["-hosts", host_list(placement.hosts)] if placement.hosts else []
+    return [*hosts, *placement.own_arguments, "-np", str(placement.size)]
+
+
+def _binds_cpus(options: list[str]) -> bool:
+    return "HYDRA_BINDING" in os.environ or any(re.match("--?bind", word) for word in options)
+
+
+KIND = Kind(
+    name="MPICH",
+    programs=("mpiexec", "mpirun", "mpiexec.hydra", "mpiexec.mpich", "mpirun.mpich"),
+    version=re.compile(r"(?:HYDRA build details:\s+Version:|Intel\(R\) MPI Library.*Version)\s+(\S+)"),
+    family="hydra",
+    syntax=Syntax(
+        switches="genvall genvnone envall envnone l prepend-rank verbose v print-all-exitcodes print-rank-map "
+        "enable-x disable-x disable-auto-cleanup enable-auto-cleanup disable-hostname-propagation pmi-port rr nolocal",
+        valued=f"{_PER_JOB} genvlist envlist launcher launcher-exec bootstrap bootstrap-exec rmk iface demux topolib "
+        "nameserver localhost usize order-nodes",
+        pairs="genv env",
+        size="np n",
+        hosts="hosts host hostlist",
+        hostfile="f hostfile machinefile machine",
+        per_job=f"{_PER_JOB} rr nolocal",
+        exports="genv env",
+        has_segments=True,
+    ),
+    place=_place,
+    binds_cpus=_binds_cpus,
+)

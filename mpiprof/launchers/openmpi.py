@@ -3,27 +3,66 @@
 import os
 import re
 
-from mpiprof.launchers.base import Launch, Placement
+from mpiprof.launchers.base import Kind, Launcher, Placement, Syntax, host_list
 
-NAME = "Open MPI"
-VERSION = re.compile(r"\((?:Open MPI|OpenRTE|IBM Spectrum MPI)\) (\S+)")
-_BINDING = re.compile(r"bind|rankfile|cpu-?(set|list)|pe(-list)?=|cpus-per", re.IGNORECASE)
+_BINDING = re.compile(r"bind-to|binding_policy|rankfile|cpu-?(set|list)|pe(-list)?=|cpus-per", re.IGNORECASE)
+_PLACING = "N npernode npersocket ppr map-by rank-by bind-to cpu-set cpu-list cpus-per-proc cpus-per-rank rankfile rf"
+_PLACING_SWITCHES = "pernode bycore bynode byslot nolocal nooversubscribe bind-to-core bind-to-socket report-bindings"
+_OUTPUT = "output output-filename xml-file stdin timeout report-pid report-uri display wdir wd"
 
 
-def launch(path: str, placement: Placement) -> Launch:
+def _place(launcher: Launcher, placement: Placement) -> list[str]:
     own = placement.own_arguments
-    settings = [name for name in os.environ if name.startswith(("OMPI_MCA_", "PRTE_MCA_"))]
-    binds_cpus = any(_BINDING.search(word) for word in [*own, *settings])
-    words = [path, "-np", str(placement.size)]
+    words = ["-np", str(placement.size)]
+    if placement.hosts:
+        words += ["-H", host_list(placement.hosts)]
     if os.geteuid() == 0 and "--allow-run-as-root" not in own:
         words.append("--allow-run-as-root")
     if not any("oversubscribe" in word.lower() for word in own):
         words.append("--oversubscribe")
-    if not binds_cpus:
+    if not _binds_cpus(own):
         words += ["--bind-to", "none"]  # By default one or two ranks get one core each.
     for name in placement.forwarded:
         words += ["-x", name]
+    return [*words, *own]
+
+
+def _binds_cpus(options: list[str]) -> bool:
+    settings = [name for name in os.environ if name.startswith(("OMPI_MCA_", "PRTE_MCA_"))]
+    return any(_BINDING.search(word) for word in [*options, *settings])
+
+
+def _environment(launcher: Launcher, options: list[str], local_size: int) -> dict[str, str]:
     environment = {}
-    if placement.size > len(os.sched_getaffinity(0)) and "OMPI_MCA_mpi_yield_when_idle" not in os.environ:
+    if not _binds_cpus(options):
+        policy = "PRTE_MCA_hwloc_default" if launcher.version >= "5" else "OMPI_MCA_hwloc_base"
+        environment[f"{policy}_binding_policy"] = "none"
+    if local_size > len(os.sched_getaffinity(0)):
         environment["OMPI_MCA_mpi_yield_when_idle"] = "1"  # Or waiting ranks starve the working ones.
-    return Launch([*words, *own], environment, binds_cpus)
+    return {name: value for name, value in environment.items() if name not in os.environ}
+
+
+KIND = Kind(
+    name="Open MPI",
+    programs=("mpiexec", "mpirun", "orterun", "mpiexec.openmpi", "mpirun.openmpi"),
+    version=re.compile(r"\((?:Open MPI|OpenRTE|IBM Spectrum MPI)\) (\S+)"),
+    family="openmpi",
+    syntax=Syntax(
+        switches=f"{_PLACING_SWITCHES} allow-run-as-root oversubscribe use-hwthread-cpus tag-output timestamp-output "
+        "merge-stderr-to-stdout xml q quiet v verbose d debug-daemons display-map display-allocation noprefix "
+        "enable-recovery leave-session-attached do-not-launch get-stack-traces report-state-on-timeout s "
+        "preload-binary set-cwd-to-session-dir continuous novm",
+        valued=f"{_PLACING} {_OUTPUT} x prefix path tmpdir tune am launch-agent preload-files personality "
+        "runtime-options forward-signals with-ft default-hostfile max-restarts",
+        pairs="mca gmca prtemca pmixmca gpmixmca omca",
+        size="np n c",
+        hosts="H host",
+        hostfile="hostfile machinefile",
+        per_job=f"{_PLACING} {_PLACING_SWITCHES} {_OUTPUT} xml display-map display-allocation s preload-binary",
+        exports="x",
+        has_segments=True,
+    ),
+    place=_place,
+    environment=_environment,
+    binds_cpus=_binds_cpus,
+)

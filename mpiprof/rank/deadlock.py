@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from mpiprof.trace import raw
 
 _SECOND_NS = 10**9
 STUCK_AFTER_NS = 3 * _SECOND_NS
-_FAILED_AND_IDLE_NS = 30 * _SECOND_NS  # for a failed rank that hangs on its way out, outside MPI
+_IDLE_NS = 30 * _SECOND_NS  # for file calls, and for a failed rank that hangs on its way out, outside MPI
 _LOG_BYTES = 16384  # Writing less than this is a progress bar, not a checkpoint.
 _FINALIZE = "MPI_Finalize"
 
@@ -30,23 +31,27 @@ class StuckWatch:
         self.bytes_written = bytes_written
         for call in open_calls(self.rank_dir, polled_after_ns=now_ns - _SECOND_NS):
             still_ns = now_ns - max(call.record.start_ns, self.wrote_ns)
-            if still_ns > STUCK_AFTER_NS and not call.name.startswith("MPI_File_"):
+            if still_ns > (_IDLE_NS if call.name.startswith("MPI_File_") else STUCK_AFTER_NS):
                 return call.name
-        if failure and now_ns - max(failure.time_ns, self.wrote_ns) > _FAILED_AND_IDLE_NS:
+        if failure and now_ns - max(failure.time_ns, self.wrote_ns) > _IDLE_NS:
             return _FINALIZE
         return None
 
 
-def is_deadlocked(run_dir: Path, size: int) -> bool:
-    hopeless = False
-    for rank in range(size):
-        directory = raw.rank_dir(run_dir, rank)
-        state, pulse = raw.load(directory / raw.RANK_STATE, raw.RankState), raw.load(directory / raw.PULSE, raw.Pulse)
-        if state and state.ended:
-            hopeless |= mpi_is_live(directory)
-        elif pulse and pulse.stuck_in:
-            # If all are in MPI_Finalize it is only slow.
-            hopeless |= pulse.stuck_in != _FINALIZE
-        else:
+def rank_condition(directory: Path) -> str:
+    state, pulse = raw.load(directory / raw.RANK_STATE, raw.RankState), raw.load(directory / raw.PULSE, raw.Pulse)
+    if state and state.ended:
+        return "blocked" if state.exit_code or mpi_is_live(directory) else "leaving"
+    if pulse and pulse.stuck_in:
+        return "leaving" if pulse.stuck_in == _FINALIZE else "blocked"
+    return "working"
+
+
+def is_deadlocked(conditions: Iterable[str]) -> bool:
+    """If all are leaving, MPI_Finalize is only slow."""
+    blocked = False
+    for condition in conditions:
+        if condition == "working":
             return False
-    return hopeless
+        blocked |= condition == "blocked"
+    return blocked

@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+
+from mpiprof.errors import MpiprofError
+
+Environment = Mapping[str, str]
+_FIRST_PSEUDO_STEP = 0xFFFFFFF0  # Slurm's numbers for a batch script and an interactive shell
+_MAX_NODES = 2**20
 
 
 @dataclass(frozen=True)
@@ -13,18 +21,95 @@ class Identity:
     local_rank: int
     local_size: int
     rank_variable: str | None = None
+    family: str = ""
 
 
-_FAMILIES = [
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-]
-
-
-def identify(environment: Mapping[str, str]) -> Identity | None:
-    for names in _FAMILIES:
-        values = [environment.get(name, "") for name in names]
-        if all(value.isdecimal() for value in values):
-            rank, size, local_rank, local_size = map(int, values)
-            return Identity(rank, size, local_rank, local_size, names[0])
+def identify(environment: Environment, family: str | None = None) -> Identity | None:
+    """All from one family: the one given if it is there, else that of the launcher which is usually innermost."""
+    for name in sorted(_FAMILIES, key=lambda name: name != family):
+        if found := _FAMILIES[name](environment):
+            rank, size, local_rank, local_size, variable = found
+            return Identity(rank, max(size, rank + 1), local_rank, max(local_size, local_rank + 1), variable, name)
     return None
+
+
+def slurm_counts(text: str) -> list[int]:
+    """From `2(x3),1`."""
+    runs = re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", text)
+    return [int(count) for count, times in runs for _ in range(min(int(times or 1), _MAX_NODES))]
+
+
+_Found = tuple[int, int, int, int, str | None] | None
+
+
+def _number(environment: Environment, names: str, default: int = 0) -> int:
+    values = (environment.get(name, "") for name in names.split())
+    return next((int(value) for value in values if value.isdecimal()), default)
+
+
+def _variables(ranks: str, size: str, local_rank: str, local_size: str, needs: str) -> Callable[[Environment], _Found]:
+    def read(environment: Environment) -> _Found:
+        variable = next((name for name in ranks.split() if environment.get(name, "").isdecimal()), None)
+        if not variable or needs not in environment:
+            return None
+        rank, *others = (_number(environment, names) for names in (variable, size, local_rank, local_size))
+        return rank, others[0], others[1], others[2], variable
+
+    return read
+
+
+def _slurm(environment: Environment) -> _Found:
+    step = _number(environment, "SLURM_STEP_ID SLURM_STEPID", default=0 if "SLURM_LOCALID" in environment else -1)
+    is_batch = "SLURM_STEP_ID" not in environment and environment.get("ENVIRONMENT") == "BATCH"
+    if not environment.get("SLURM_PROCID", "").isdecimal() or not 0 <= step < _FIRST_PSEUDO_STEP or is_batch:
+        return None
+    counts = slurm_counts(environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    node = _number(environment, "SLURM_NODEID")
+    size = _number(environment, "SLURM_STEP_NUM_TASKS SLURM_NTASKS")
+    local_size = counts[node] if node < len(counts) else 0
+    return int(environment["SLURM_PROCID"]), size, _number(environment, "SLURM_LOCALID"), local_size, "SLURM_PROCID"
+
+
+def _cluster(variable: str) -> Callable[[Environment], _Found]:
+    """TensorFlow's TF_CONFIG, and Vertex AI's CLUSTER_SPEC, whose first pool is the chief."""
+
+    def read(environment: Environment) -> _Found:
+        try:
+            config = json.loads(environment.get(variable) or "{}")
+            if not config.get("cluster"):
+                return None
+            cluster, task = dict(config["cluster"]), config["task"]
+            own = (task["type"], int(task.get("index", 0)))
+            cluster.setdefault(own[0], [variable] * (own[1] + 1))  # An evaluator need not be listed.
+            order = sorted(cluster, key=lambda job: (job not in ("chief", "master"), "worker" not in job, job))
+            tasks = {(job, index): host for job in order for index, host in enumerate(cluster[job])}
+            local = [other for other, host in tasks.items() if host.split(":")[0] == tasks[own].split(":")[0]]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise MpiprofError(
+                f"{variable} does not say which worker this is ({error!r}).",
+                'It should be JSON such as {"cluster": {"worker": ["a:1", "b:1"]}, "task": {"type": "worker", "index": 0}}.',
+            ) from error
+        return list(tasks).index(own), len(tasks), local.index(own), len(local), None
+
+    return read
+
+
+def _prefixed(prefix: str) -> Callable[[Environment], _Found]:
+    names = [prefix + name for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
+    return _variables(names[0], names[1], names[2], names[3], needs=names[1])
+
+
+_FAMILIES: dict[str, Callable[[Environment], _Found]] = {
+    "torchrun": _variables("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", needs="LOCAL_WORLD_SIZE"),
+    "gloo": _prefixed("HOROVOD_"),
+    "openmpi": _prefixed("OMPI_COMM_WORLD_"),
+    "mvapich": _prefixed("MV2_COMM_WORLD_"),
+    # Slurm sets PMI_RANK too, but not these.
+    "hydra": _variables("PMI_RANK PMI_ID", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", needs="MPI_LOCALRANKID"),
+    "pals": _variables("PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", needs="PALS_RANKID"),
+    "tensorflow": _cluster("TF_CONFIG"),
+    "vertex": _cluster("CLUSTER_SPEC"),
+    "slurm": _slurm,
+    "pmi": _variables("PMI_RANK", "PMI_SIZE", "", "", needs="PMI_SIZE"),
+    "pytorch": _variables("RANK", "WORLD_SIZE", "LOCAL_RANK", "", needs="WORLD_SIZE"),
+}

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from mpiprof.rank.child import Child
-from mpiprof.rank.deadlock import StuckWatch, is_deadlocked
+from mpiprof.rank.deadlock import StuckWatch, is_deadlocked, rank_condition
 from mpiprof.rank.sampler import Sampler
 from mpiprof.rank.settings import Settings
 from mpiprof.rank.state_file import StateFile
 from mpiprof.trace import raw
 from mpiprof.trace.files import write_json
 
+FAILURE_LINE = "has failed; the job will be ended if the other ranks are left waiting"
 _SAMPLE_S = 0.1
 _PULSE_S = 1.0
 _HEAD_START_PULSES = 3  # The failed rank goes first, so that the launcher reports its status.
 
 
 class Monitor:
-    def __init__(self, settings: Settings, state: StateFile, child: Child) -> None:
+    def __init__(self, settings: Settings, state: StateFile, child: Child, is_shared: bool) -> None:
+        self._is_shared = is_shared
         self._run_dir = Path(settings.run_dir)
         self._state = state
         self._child = child
@@ -55,7 +58,7 @@ class Monitor:
             self._state.update(used_gpus=self._sampler.used_gpus())
         failure = own_failure(self._state.directory)
         if failure:
-            announce_failure(self._run_dir)
+            announce_failure(self._run_dir, self._state.now.rank, self._is_shared)
         written = self._sampler.bytes_written()
         any_failed = (self._run_dir / raw.CONTROL / raw.FAILURE_NOTICE).exists()
         stuck_in = self._watch.stuck_in(written, failure) if any_failed else None
@@ -63,7 +66,8 @@ class Monitor:
             at=raw.Instant.now(), counters=self._sampler.latest(), bytes_written=written, stuck_in=stuck_in
         )
         write_json(self._state.directory / raw.PULSE, pulse)
-        deadlocked = stuck_in and is_deadlocked(self._run_dir, self._state.now.size)
+        directories = (raw.rank_dir(self._run_dir, rank) for rank in range(self._state.now.size))
+        deadlocked = stuck_in and is_deadlocked(map(rank_condition, directories))
         self._deadlocked_pulses = self._deadlocked_pulses + 1 if deadlocked else 0
         # Twice in a row, since other ranks' pulses are up to a second old.
         if self._deadlocked_pulses > (1 if failure else 1 + _HEAD_START_PULSES):
@@ -75,7 +79,9 @@ def own_failure(rank_dir: Path) -> raw.ProbeNote | None:
     return next(iter(raw.probe_notes(rank_dir, "failure")), None)
 
 
-def announce_failure(run_dir: Path) -> None:
+def announce_failure(run_dir: Path, rank: int, is_shared: bool) -> None:
     with contextlib.suppress(OSError):
+        if not is_shared and not (run_dir / raw.CONTROL / raw.FAILURE_NOTICE).exists():
+            print(f"mpiprof: rank {rank} {FAILURE_LINE}.", file=sys.stderr, flush=True)
         (run_dir / raw.CONTROL).mkdir(exist_ok=True)
         (run_dir / raw.CONTROL / raw.FAILURE_NOTICE).touch()

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import base64
-import json
 import sys
-import zlib
 from pathlib import Path
 
 import msgspec
 
-_WORD_LENGTH = 1000  # Launchers limit the length of one argument.
+from mpiprof.rank.packing import packed, unpacked
+
 DEFAULT_MAX_BYTES = 2**29
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     command: list[str]
     run_dir: str
+    run_id: str = ""
+    scratch: str | None = None
+    family: str | None = None  # of the variables that give the rank
     environment: dict[str, str] = {}
     gpus: list[str] | None = None
     gpus_per_rank: int | None = None
@@ -28,15 +29,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     metrics: list[str] = []
     capture_on_slow: float | None = None
     max_bytes: int = DEFAULT_MAX_BYTES  # of this rank's records and samples
+    run_max_bytes: int | None = None  # to be shared out once the job's size is known
 
 
 def supervisor_command(settings: Settings) -> list[str]:
-    """Letters and digits only: launchers would split the job's own words at `:`, or read their options in them."""
-    packed = base64.b32encode(zlib.compress(json.dumps(msgspec.to_builtins(settings)).encode())).decode().rstrip("=")
-    words = [packed[start : start + _WORD_LENGTH] for start in range(0, len(packed), _WORD_LENGTH)]
-    return [sys.executable, str(Path(__file__).with_name("__main__.py")), *words]
+    return [sys.executable, str(Path(__file__).with_name("__main__.py")), *packed(settings)]
 
 
 def decode(words: list[str]) -> Settings:
-    packed = "".join(words)
-    return msgspec.convert(json.loads(zlib.decompress(base64.b32decode(packed + "=" * (-len(packed) % 8)))), Settings)
+    return unpacked(words, Settings)

@@ -40,7 +40,7 @@ def read_journal(path: Path) -> Journal | None:
         file.readinto(chunks.reshape(-1)[: size // _RECORD.itemsize].view(np.uint8).data)
     first = chunks[:, 0]
     (used,) = np.nonzero(first["type"] == layout.CHUNK)
-    damaged = np.count_nonzero(first["type"] > layout.CHUNK) + bool(size % layout.CHUNK_BYTES)
+    damaged = np.count_nonzero(first["type"] > layout.CHUNK) + max(header.chunks - size // layout.CHUNK_BYTES, 0)
     chunks = chunks[used[np.argsort(first["link"][used])]]
 
     records = chunks.reshape(-1)

@@ -12,6 +12,7 @@ from mpiprof.recorder.definitions import Definitions
 from mpiprof.trace.tables import Trace
 
 _TYPE, _ROLE, _START, _END = pl.col("type"), pl.col("role"), pl.col("start_ns"), pl.col("end_ns")
+_POLLS = pl.col("detail") & layout.FAILED_POLLS != 0
 _FUNCTION = {"type": pl.UInt16, "name": pl.String, "role": pl.String, "blocking": pl.Boolean, "rooted": pl.Boolean}
 _ENVELOPE = ["comm", "peer", "tag", "bytes"]
 _SIDE = ["call", "role", "name", *_ENVELOPE, "rooted", "start_ns", "track", "wait_start_ns", "wait_track", "end_ns"]
@@ -23,7 +24,11 @@ def mpi_trace(
     functions = pl.DataFrame(
         [(f.id, f.name, f.role, f.blocking, f.rooted) for f in definitions.functions.values()], _FUNCTION, orient="row"
     )
-    records = journal.records.drop("text").with_columns(track=track, end_ns=pl.when(_END > 0).then(_END))
+    records = journal.records.drop("text").with_columns(
+        track=track,
+        end_ns=pl.when(_END > 0).then(_END),
+        bytes=pl.when(pl.col("peer") == layout.NO_PROCESS, ~_POLLS).then(0).otherwise("bytes"),
+    )
     all_calls = records.filter(_TYPE >= layout.FIRST_FUNCTION)
     calls = all_calls.join(functions, on="type", maintain_order="left").with_row_index("call")
     details = records.filter(_TYPE.is_between(layout.RECEIVED, layout.FREED))
@@ -163,14 +168,13 @@ def _in_job_ranks(frame: pl.DataFrame, comms: dict[int, Communicator]) -> pl.Dat
 
 
 def _events(calls: pl.DataFrame, until_ns: int) -> pl.DataFrame:
-    polls = pl.col("detail") & layout.FAILED_POLLS != 0
     return calls.with_columns(
         kind=pl.lit("mpi"),
         dur_ns=(_END.fill_null(until_ns) - _START).clip(0),
         unfinished=_END.is_null(),
-        count=pl.when(polls).then("bytes"),
-        busy_ns=pl.when(polls).then("link"),
-        bytes=pl.when(~polls).then("bytes"),
+        count=pl.when(_POLLS).then("bytes"),
+        busy_ns=pl.when(_POLLS).then("link"),
+        bytes=pl.when(~_POLLS).then("bytes"),
         reduction=(pl.col("detail") & 0xFF).replace_strict(
             dict(enumerate(layout.REDUCTIONS, 1)), default=None, return_dtype=pl.String
         ),

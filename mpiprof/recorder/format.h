@@ -14,7 +14,7 @@ struct header {
     uint32_t mpi_state;
     int32_t world_rank;
     int32_t world_size;
-    uint32_t unused;
+    uint32_t chunks;
     uint64_t dropped_events;
     uint64_t dropped_from_ns; /* every dropped record lay between these two */
     uint64_t dropped_until_ns;

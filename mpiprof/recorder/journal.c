@@ -95,6 +95,7 @@ static struct record *grow(enum journal_id id, int file) {
         chunk = reserve_and_map(file, chunk_offset(journal, journal->chunks), CHUNK_BYTES);
     journal->full = !chunk;
     journal->chunks += !!chunk;
+    journal->header->chunks = (uint32_t)journal->chunks;
     return chunk;
 }
 

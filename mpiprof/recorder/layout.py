@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 MAGIC = b"mpiprof1"
-HEADER = struct.Struct("<8sIIIii4xQQQ")
+HEADER = struct.Struct("<8sIIIiiIQQQ")
 RECORD = struct.Struct("<HHIiiqQQQ")
 CHUNK_RECORDS = 4096
 CHUNK_BYTES = CHUNK_RECORDS * RECORD.size
@@ -35,6 +35,7 @@ class Header(NamedTuple):
     mpi_state: int
     world_rank: int
     world_size: int
+    chunks: int
     dropped_events: int
     dropped_from_ns: int
     dropped_until_ns: int

@@ -32,12 +32,16 @@ def claim_directory(path: Path, force: bool) -> None:
         check_free(path, force)
         path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
-        for name in _RUN_DIRECTORIES:
-            if (path / name).exists():
-                shutil.rmtree(path / name)
-        for name in _RUN_FILES:
-            (path / name).unlink(missing_ok=True)
+        remove_outputs(path)
     except OSError as error:
         raise MpiprofError(
             f"cannot write to {path}: {error.strerror or error}.", "Give -o a directory that you can write to."
         ) from error
+
+
+def remove_outputs(path: Path, keep: tuple[str, ...] = ()) -> None:
+    for name in _RUN_DIRECTORIES:
+        if name not in keep and (path / name).exists():
+            shutil.rmtree(path / name)
+    for name in _RUN_FILES:
+        (path / name).unlink(missing_ok=True)

@@ -28,6 +28,12 @@ def rank_dir(run_dir: Path, rank: int) -> Path:
     return run_dir / "ranks" / str(rank)
 
 
+def rank_dirs(run_dir: Path) -> dict[int, Path]:
+    """Those that hold something, in rank order."""
+    paths = (path for path in run_dir.glob("ranks/*") if path.name.isdecimal() and any(path.glob("*")))
+    return dict(sorted((int(path.name), path) for path in paths))
+
+
 def load(path: Path, kind: type[T]) -> T | None:
     """None if the file is missing or damaged."""
     try:
@@ -72,6 +78,8 @@ class RankState(msgspec.Struct, frozen=True, kw_only=True):
     rank: int
     size: int
     local_rank: int = 0
+    family: str = ""  # of the variables that gave the rank
+    tracer: str = "auto"
     host: str
     clock_id: str
     supervisor_pid: int

@@ -1,0 +1,84 @@
+"""mpiprof as one rank of a job that another has launched. Each rank records itself into the run that all share."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import shutil
+import socket
+from pathlib import Path
+
+from mpiprof import __version__
+from mpiprof.errors import MpiprofError
+from mpiprof.job import naming, program
+from mpiprof.job.request import Request
+from mpiprof.job.settings import rank_settings
+from mpiprof.launchers.find import is_launcher
+from mpiprof.rank.identity import Identity, identify
+from mpiprof.rank.settings import Settings
+from mpiprof.rank.storage import Storage
+from mpiprof.trace import raw
+from mpiprof.trace.claim import remove_outputs
+from mpiprof.trace.files import write_json
+
+
+def own_identity(request: Request) -> Identity | None:
+    """None if mpiprof is to launch the job itself."""
+    launches = request.size or request.hosts or request.hostfile or request.launcher or is_launcher(request.command[0])
+    return None if launches else identify(os.environ)
+
+
+def plan_rank(request: Request, identity: Identity) -> tuple[Settings, list[str]]:
+    if request.hang_timeout_s or request.upload:
+        raise MpiprofError(
+            "--hang-timeout and --upload need mpiprof to launch the job.", "Write mpiprof [options] -- srun ..."
+        )
+    command = program.rank_command(request.command)
+    run_dir = request.output or naming.agreed_directory(command)
+    return rank_settings(request, command, run_dir, shared_id(run_dir), identity.size, identity.family, False)
+
+
+def shared_id(run_dir: Path) -> str:
+    """For a run that several mpiprofs record into."""
+    return hashlib.blake2b(repr((run_dir.absolute(), naming.agreed_attempt())).encode(), digest_size=6).hexdigest()
+
+
+def join_run(settings: Settings, identity: Identity, force: bool) -> None:
+    """Ranks start in any order, so each clears only what is its own, and rank 0 what is the run's."""
+    run_dir = Path(settings.run_dir)
+    storage = Storage(run_dir, settings.run_id, settings.scratch)
+    own = raw.rank_dir(run_dir, identity.rank)
+    earlier = raw.load(run_dir / raw.JOB, raw.Job)
+    # In a larger job than the earlier one, the ranks that it did not have must refuse too.
+    if not force and (own.exists() or (earlier and earlier.size != identity.size)):
+        raise MpiprofError(f"{run_dir} holds an earlier run.", "Give -o a new directory, or replace it with --force.")
+    try:
+        storage.mark.parent.mkdir(parents=True, exist_ok=True)
+        storage.mark.touch()
+        for directory in [own, *(raw.rank_dir(root, identity.rank) for root in storage.local_roots())]:
+            shutil.rmtree(directory, ignore_errors=True)
+        if identity.rank == 0:
+            _begin(settings, identity.size, storage, replaces=earlier is not None)
+    except OSError as error:
+        raise MpiprofError(
+            f"cannot write to {run_dir}: {error.strerror}.", "Give -o a directory that all ranks can write to."
+        ) from error
+
+
+def _begin(settings: Settings, size: int, storage: Storage, replaces: bool) -> None:
+    if replaces:
+        remove_outputs(storage.run_dir, keep=("ranks", raw.CONTROL))
+        stale = [path for path in storage.mark.parent.iterdir() if path != storage.mark]
+        for path in [*stale, *(path for rank, path in raw.rank_dirs(storage.run_dir).items() if rank >= size)]:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    job = raw.Job(
+        command=raw.printable(settings.command),
+        tracer=settings.tracer,
+        size=size,
+        host=socket.gethostname(),
+        clock_id=raw.clock_id(),
+        started=raw.Instant.now(),
+        versions={"mpiprof": __version__, "python": platform.python_version()},
+    )
+    write_json(storage.run_dir / raw.JOB, job)

@@ -1,0 +1,77 @@
+"""The launcher's line for a job: built from mpiprof's options, or the one that the user wrote."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from dataclasses import dataclass
+
+from mpiprof.errors import MpiprofError
+from mpiprof.job import program
+from mpiprof.job.request import Request
+from mpiprof.job.settings import exported
+from mpiprof.launchers import line, torchrun
+from mpiprof.launchers.base import Launcher, Placement
+from mpiprof.launchers.find import check_match, find_launcher, is_launcher
+from mpiprof.launchers.hosts import Host, parse_hosts, read_hostfile, scheduler_hosts, spread
+
+
+@dataclass(frozen=True)
+class Layout:
+    launcher: Launcher
+    segments: list[line.Segment]
+    size: int  # 0 where only the launcher knows
+    hosts: list[Host]  # with the ranks on each, if the size is known
+
+
+def lay_out(request: Request) -> Layout:
+    layout = _wrapped(request) if is_launcher(request.command[0]) else _built(request)
+    for segment in layout.segments:
+        check_match(layout.launcher, segment.program)
+    return layout
+
+
+def _built(request: Request) -> Layout:
+    command = program.rank_command(request.command)
+    if request.hosts and request.hostfile:
+        raise MpiprofError("-H and --hostfile both name the hosts.", "Give one of them.")
+    named = parse_hosts(request.hosts) if request.hosts else read_hostfile(request.hostfile) if request.hostfile else []
+    hosts = named or scheduler_hosts(os.environ)
+    size = request.size or (all(host.slots for host in hosts) and sum(host.slots or 0 for host in hosts))
+    if not size:
+        raise MpiprofError("how many ranks?", f"Say `mpiprof -np 2 {shlex.join(request.command)}`.")
+    launcher = find_launcher(request.launcher, command)
+    own = line.parse_options(launcher.kind, request.launcher_arguments)
+    placed_by_user = line.hosts_of(launcher.kind.syntax, own)
+    hosts = spread(placed_by_user or hosts, size) if placed_by_user or hosts else []
+    # srun knows its allocation.
+    told = [] if placed_by_user or (launcher.kind.family == "slurm" and not named) else hosts
+    options = launcher.kind.place(launcher, Placement(size, told, exported(request)[1], request.launcher_arguments))
+    return Layout(launcher, [line.Segment(line.parse_options(launcher.kind, options), command)], size, hosts)
+
+
+def _wrapped(request: Request) -> Layout:
+    name, *words = request.command
+    if request.size or request.hosts or request.hostfile or request.launcher or request.launcher_arguments:
+        raise MpiprofError(
+            f"the {name} line already says how to launch.", "Leave out -np, -H, --hostfile and --launcher."
+        )
+    launcher = find_launcher(name, [])
+    syntax = launcher.kind.syntax
+    segments = line.split_line(launcher.kind, words)
+    launcher = find_launcher(launcher.path, segments[0].program) if launcher.mpi else launcher
+    options = [option for segment in segments for option in segment.options]
+    if launcher.kind is torchrun.KIND:
+        if torchrun.spans_hosts(options):
+            raise MpiprofError(
+                "this torchrun is one of several, and no one of them sees the whole job.",
+                "Let it start mpiprof: torchrun ... --no-python mpiprof -o RUN SCRIPT.py, with RUN on a shared disk.",
+            )
+    else:
+        segments = [line.Segment(segment.options, program.interpreted(segment.program)) for segment in segments]
+    sizes = [line.size_of(syntax, segment.options) for segment in segments]
+    size = sum(filter(None, sizes)) if all(sizes) else 0
+    listed = [host for segment in segments for host in line.hosts_of(syntax, segment.options)]
+    hosts = listed or ([] if launcher.kind is torchrun.KIND else scheduler_hosts(os.environ))
+    # Where the ranks go is the launcher's affair, so all the hosts are visited.
+    return Layout(launcher, segments, size, [Host(name) for name in dict.fromkeys(host.name for host in hosts)])

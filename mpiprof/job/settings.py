@@ -1,0 +1,65 @@
+"""What the user's request means for each rank, whoever launches it."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from mpiprof import recorder
+from mpiprof.doctor.before_launch import launch_warnings
+from mpiprof.errors import MpiprofError
+from mpiprof.job import program
+from mpiprof.job.request import Request
+from mpiprof.job.tracer_plan import settle_tracer
+from mpiprof.rank.settings import Settings
+
+_LEAST_BYTES_A_RANK = 2**20
+_NO_RECORDER = (
+    "The recorder was not built, so MPI calls, NVTX ranges and steps will be missing. "
+    "Install a C compiler, then install mpiprof again."
+)
+
+
+def rank_settings(
+    request: Request, command: list[str], run_dir: Path, run_id: str, size: int, family: str | None, is_bound: bool
+) -> tuple[Settings, list[str]]:
+    """With warnings. `size` is 0 where only the launcher knows it; `is_bound` says whether that binds CPUs."""
+    if size and request.trace_ranks and request.trace_ranks[-1] >= size:
+        raise MpiprofError(f"--trace-ranks names rank {request.trace_ranks[-1]}.", f"The last rank is {size - 1}.")
+    if request.max_bytes is not None and request.max_bytes < max(size, 1) * _LEAST_BYTES_A_RANK:
+        raise MpiprofError("--max-size is too small.", f"Give at least 1M for each rank, {max(size, 1)}M here.")
+    settings = Settings(
+        command=command,
+        run_dir=str(run_dir.absolute()),
+        run_id=run_id,
+        scratch=request.scratch and (request.scratch if "$" in request.scratch else os.path.abspath(request.scratch)),
+        family=family,
+        environment=exported(request)[0],
+        gpus=request.gpus,
+        gpus_per_rank=request.gpus_per_rank,
+        bind_gpu=request.bind_gpu,
+        bind_cpu=request.bind_cpu or ("none" if is_bound or program.binds_own_cpus(command) else "auto"),
+        tracer=request.tracer,
+        steps=request.steps,
+        trace_ranks=request.trace_ranks,
+        metrics=request.metrics,
+        capture_on_slow=request.capture_on_slow,
+        run_max_bytes=request.max_bytes,
+    )
+    settings, warnings = settle_tracer(settings, size or 2)
+    return settings, [*([] if recorder.LIBRARY.exists() else [_NO_RECORDER]), *warnings, *launch_warnings(settings)]
+
+
+def exported(request: Request) -> tuple[dict[str, str], list[str]]:
+    """From -x: the values given, and the names whose values must stay out of command lines."""
+    values, names = {}, []
+    for export in request.exports:
+        name, has_value, value = export.partition("=")
+        if not re.fullmatch(r"[A-Za-z_][\w.]*", name):
+            raise MpiprofError(f"-x {export!r} names no variable.", "Write -x NAME or -x NAME=VALUE.")
+        if has_value:
+            values[name] = value
+        elif name in os.environ:
+            names.append(name)
+    return values, names
