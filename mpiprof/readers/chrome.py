@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
+import uuid
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
+import numpy as np
 import polars as pl
 
 from mpiprof.readers import content
@@ -15,9 +18,10 @@ from mpiprof.readers.json_stream import Event, EventStream
 from mpiprof.readers.repair import MAX_TIME_NS
 from mpiprof.readers.source import NotATrace
 
-_READ = frozenset("XBEiIMC")
+_READ = list("XBEiIMC")
 # Arrows, which correlation ids give again, and the lives of objects.
 _NOT_EVENTS = frozenset([*"stfNOD", None])
+_SEPARATOR = f',"{uuid.uuid4()}",'
 _THREAD = ("pid", "tid")
 
 
@@ -58,67 +62,79 @@ class ChromeTrace:
 
 def load(path: Path) -> ChromeTrace:
     stream = EventStream(path)
-    frames = []
-    for batch in stream:
-        events = [event for event in batch if event.ph in _READ]
-        if len(events) < len(batch):
-            stream.losses["dropped_unknown_events"] += sum(e.ph not in _NOT_EVENTS for e in batch) - len(events)
-        frames.append(_frame(events))
-    rows = pl.concat(frames, rechunk=False)
-    if rows.is_empty() and +stream.losses:
-        raise NotATrace("it is JSON that is cut off or damaged before its first event.")
+    complete: list[pl.DataFrame] = []
+    edges: list[pl.DataFrame] = []
+    others: list[pl.DataFrame] = []
     phase = pl.col("ph")
-    slices = rows.filter(phase.is_in(["X", "i", "I"])).with_columns(
-        dur_ns=pl.when(phase == "X").then("dur_ns").otherwise(0), unfinished=False
-    )
-    edges = rows.filter(phase.is_in(["B", "E"]))
-    if len(edges):
-        slices = pl.concat([slices, _paired(edges, rows.select(pl.col("start_ns").max()).item(), stream.losses)])
-    return ChromeTrace(slices, rows.filter(phase.is_in(["M", "C"])), stream.header, stream.losses)
+    for batch in stream:
+        rows = _frame([event for event in batch if event.ph not in _NOT_EVENTS])
+        stream.losses["dropped_unknown_events"] += len(rows) - int(rows["ph"].is_in(_READ).sum())
+        complete.append(rows.filter(phase.is_in(["X", "i", "I"])))
+        edges.append(rows.filter(phase.is_in(["B", "E"])))
+        others.append(rows.filter(phase.is_in(["M", "C"])))
+    if not any(map(len, complete + edges + others)) and +stream.losses:
+        raise NotATrace("it is JSON that is cut off or damaged before its first event.")
+    slices = pl.concat(complete, rechunk=False).with_columns(unfinished=False)
+    if any(map(len, edges)):
+        last_ns = pl.concat(rows.select("start_ns") for rows in complete + edges).max().item()
+        slices = pl.concat([slices, _paired(pl.concat(edges), last_ns, stream.losses)], rechunk=False)
+    return ChromeTrace(slices, pl.concat(others), stream.header, stream.losses)
 
 
 def _frame(events: list[Event]) -> pl.DataFrame:
     if not events:
         return _frame([Event()]).clear()
-    # One string a column crosses into Polars many times faster than one a value. JSON holds no NUL.
-    columns = {
-        "ph": pl.Series([event.ph for event in events], dtype=pl.String),
-        "cat": pl.Series([event.cat for event in events], dtype=pl.String),
-        "name": pl.Series([event.name for event in events], dtype=pl.String),
-        "pid": _ids([event.pid for event in events]),
-        "tid": _ids([event.tid for event in events]),
-        "start_ns": _split([event.ts for event in events]),
-        "dur_ns": _split([event.dur for event in events]),
-        "args": _split([msgspec.json.format(event.args, indent=-1) for event in events]),
+    # Raw values cross into Polars many times faster as one string a column. Args lose their layout on the way.
+    joined = {
+        "ts": b"\0".join([event.ts for event in events]).replace(b'"', b""),
+        "dur": b"\0".join([event.dur for event in events]).replace(b'"', b""),
+        "args": msgspec.json.format(b"[%b]" % _SEPARATOR.encode().join([event.args for event in events]), indent=-1)[
+            1:-1
+        ],
     }
-    args = pl.col("args")
-    return pl.DataFrame(columns).with_columns(
-        _nanoseconds(pl.col("start_ns")),
-        _nanoseconds(pl.col("dur_ns")),
-        pl.when(args.str.starts_with('{"')).then(args),
+    texts = pl.DataFrame({name: [raw.decode(errors="replace")] for name, raw in joined.items()}).select(
+        pl.col("ts", "dur").str.split("\0").explode(), pl.col("args").str.split(_SEPARATOR).explode()
+    )
+    rows = texts.with_columns(
+        ph=pl.Series([event.ph for event in events], dtype=pl.String),
+        cat=_repeating([event.cat for event in events]),
+        name=_repeating([event.name for event in events]),
+        pid=_repeating([event.pid for event in events]),
+        tid=_repeating([event.tid for event in events]),
+        parts=pl.col("ts").str.splitn(".", 2),
+    )
+    return rows.select(
+        "ph",
+        "cat",
+        "name",
+        pl.col(*_THREAD).fill_null(""),
+        start_ns=_exact_start(),
+        dur_ns=pl.when(pl.col("ph") == "X").then(_nanoseconds("dur")).otherwise(0),
+        args=pl.when(pl.col("args").str.starts_with('{"')).then("args"),
     )
 
 
-def _ids(values: list[int | str | None]) -> pl.Series:
-    texts = {value: "" if value is None else str(value) for value in set(values)}
-    return pl.Series(list(map(texts.__getitem__, values)), dtype=pl.String)
+def _repeating(values: list[Any]) -> pl.Series:
+    """As text, of which each distinct one is stored once."""
+    places = {value: place for place, value in enumerate(set(values))}
+    texts = pl.Series([None if value is None else str(value) for value in places], dtype=pl.String)
+    return texts.gather(np.fromiter(map(places.__getitem__, values), np.uint32, len(values)))
 
 
-def _split(values: list[msgspec.Raw] | list[bytes]) -> pl.Series:
-    return pl.Series([b"\0".join(values).decode(errors="replace")]).str.split("\0")[0]  # type: ignore[no-any-return]
+def _nanoseconds(microseconds: str) -> pl.Expr:
+    return (pl.col(microseconds).cast(pl.Float64, strict=False) * 1000).round().cast(pl.Int64, strict=False)
 
 
-def _nanoseconds(microseconds: pl.Expr) -> pl.Expr:
-    """Exact for decimals, whose whole part and fraction are read apart."""
-    text = microseconds.str.strip_chars('"')
-    parts = text.str.splitn(".", 2)
-    whole = parts.struct[0].cast(pl.Int64, strict=False)
-    digits = parts.struct[1].fill_null("0")
+def _exact_start() -> pl.Expr:
+    """A double is too short for a decimal time, so its whole part and its fraction are read apart."""
+    whole, digits = pl.col("parts").struct[0].cast(pl.Int64, strict=False), pl.col("parts").struct[1].fill_null("0")
     fraction = digits.cast(pl.Float64, strict=False) * 1000 / 10.0 ** digits.str.len_bytes()
-    exact = whole * 1000 + fraction.round().cast(pl.Int64, strict=False)
-    rounded = (text.cast(pl.Float64, strict=False) * 1000).round().cast(pl.Int64, strict=False)
-    is_plain = ~text.str.contains("[-eE]") & (whole < MAX_TIME_NS // 1000)
-    return pl.when(is_plain).then(exact).otherwise(rounded).name.keep()
+    is_plain = ~pl.col("ts").str.contains("[-eE]") & (whole < MAX_TIME_NS // 1000)
+    return (
+        pl.when(is_plain)
+        .then(whole * 1000 + fraction.round().cast(pl.Int64, strict=False))
+        .otherwise(_nanoseconds("ts"))
+    )
 
 
 def _paired(edges: pl.DataFrame, last_ns: int | None, losses: Counter[str]) -> pl.DataFrame:

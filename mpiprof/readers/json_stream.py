@@ -14,7 +14,7 @@ import msgspec
 from mpiprof.readers import content
 from mpiprof.readers.source import NotATrace
 
-BLOCK_BYTES = 2 << 20
+BLOCK_BYTES = 4 << 20
 MAX_EVENT_BYTES = 8 << 20
 MAX_HEADER_BYTES = 64 << 20  # for what stands before the events, and again for what stands after them
 _FREE_FAULTS = 1000  # past these, a file must hold more events than faults

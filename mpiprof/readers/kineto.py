@@ -14,7 +14,7 @@ from mpiprof.readers.markers import steps_from
 from mpiprof.readers.names import demangled, listed, stream_track
 from mpiprof.readers.repair import repaired
 from mpiprof.readers.source import NO_GPU_EVENTS, NO_STEPS, Source, integer_arg, lost_its_gpu_events, unix_origin
-from mpiprof.trace.tables import GPU_KINDS
+from mpiprof.trace.tables import EVENTS, GPU_KINDS, conform
 
 # By category in lower case; each kind's last is the spelling of 2021. Any other is an op.
 _KINDS = {
@@ -25,6 +25,7 @@ _KINDS = {
 }
 # These lie on a stream but are not its work.
 _BESIDE_STREAM = {"gpu_user_annotation": " annotations", "cuda_sync": " waits"}
+_CHUNK_ROWS = 1 << 18
 _MEMORY = "[memory]"
 
 
@@ -33,7 +34,14 @@ def read(path: Path) -> list[Source]:
     is_mark = pl.col("ph").is_in(["i", "I"])
     is_memory = is_mark & pl.col("name").eq_missing(_MEMORY)
     is_window = pl.col("cat").eq_missing("Trace") | (is_mark & pl.col("pid").is_in(["Traces", ""]))
-    trace = repaired(_events(file.slices.filter(~is_window, ~is_memory)), file.losses, file.warnings)
+    counters = pl.concat([_memory(file.slices.filter(is_memory)), file.counters()], how="diagonal")
+    # A chunk at a time, each freed as it is done: a copy of them all would double the memory.
+    chunks = list(file.slices.iter_slices(_CHUNK_ROWS)) or [file.slices]
+    file = replace(file, slices=pl.DataFrame())
+    for index, chunk in enumerate(chunks):
+        chunks[index] = conform(_events(chunk.filter(~is_window, ~is_memory)), EVENTS)
+    trace = repaired(pl.concat(chunks, rechunk=False), file.losses, file.warnings)
+    del chunks
     events = _with_steps(trace.events)
     warnings = list(trace.warnings)
     if not (events["kind"] == "step").any():
@@ -53,7 +61,7 @@ def read(path: Path) -> list[Source]:
             trace,
             events=events,
             exchanges=exchanges_of(events),
-            counters=pl.concat([_memory(file.slices.filter(is_memory)), file.counters()], how="diagonal"),
+            counters=counters,
             warnings=tuple(warnings),
         ),
         rank=_typed(job.get("rank"), int),

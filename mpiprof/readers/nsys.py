@@ -87,7 +87,7 @@ def _events(
     names = kernels.select(pl.coalesce(looked_up("demangledName", strings), looked_up("shortName", strings)))
     graphs = cupti.gpu_work(database, "GRAPH_TRACE", "op").with_columns(name=pl.lit("CUDA graph"), correlation=None)
     if len(graphs):
-        database.losses["incomplete_gpu_trace"] = 1
+        database.losses.update(incomplete_gpu_trace=1, dropped_gpu_events_at_least=1)
         warnings.append(_GRAPHS)
     work = [kernels.with_columns(name=demangled(names.to_series())), *cupti.copies_and_fills(database), graphs]
     return pl.concat(

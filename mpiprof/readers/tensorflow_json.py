@@ -31,7 +31,7 @@ def read(path: Path) -> list[Source]:
     warnings = file.warnings
     if len(slices) in _VIEWER_LIMITS:
         warnings.append(f"TensorFlow cut this JSON off at {len(slices):,} events. Merge the .xplane.pb instead.")
-        file.losses["incomplete_gpu_trace"] = 1
+        file.losses.update(incomplete_gpu_trace=1, dropped_gpu_events_at_least=1)
     slices = slices.with_columns(plane="process", line=pl.coalesce("thread", "tid"))
     # A profile of several hosts puts each one's name before its planes.
     host_of = pl.col("process").str.extract(r"^(\S+) /(?:host|device):").fill_null("")

@@ -54,7 +54,7 @@ def read(path: Path) -> list[Source]:
         if re.search(r"(?i)\bdropped\b", complaint):
             losses["incomplete_gpu_trace"] = 1
             counts = re.findall(r"(\d{1,15}) (?:\w+ )?events (?:\w+ )?dropped", complaint)
-            losses["dropped_gpu_events"] += sum(map(int, counts))
+            losses["dropped_gpu_events" if counts else "dropped_gpu_events_at_least"] += sum(map(int, counts)) or 1
     source = xla.source_of(frames, losses, warnings, has_gpu=any(map(xla.GPU.search, planes)))
     start = facts.get("profile_start_time")
     stated = source.origin_unix_ns != 0 and isinstance(start, int) and 0 < start < 1 << 62

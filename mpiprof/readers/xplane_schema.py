@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import descriptor_pb2, message_factory
 
 PLANE, ERROR, WARNING, HOSTNAME = 1, 2, 3, 4  # the fields of XSpace
 
@@ -21,7 +21,7 @@ _MESSAGES = {
 
 def _declare() -> list[Any]:
     kinds = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="xplane.proto", syntax="proto2")
+    file = descriptor_pb2.FileDescriptorProto(name="mpiprof/xplane.proto", package="mpiprof", syntax="proto2")
     for message_name, fields in _MESSAGES.items():
         message = file.message_type.add(name=message_name)
         for kind, name, number in map(str.split, fields.split(",")):
@@ -29,11 +29,11 @@ def _declare() -> list[Any]:
             field = message.field.add(name=name, number=int(number), label=label)
             kind = kind.lstrip("*")
             if kind in _MESSAGES:
-                field.type, field.type_name = kinds.TYPE_MESSAGE, f".{kind}"
+                field.type, field.type_name = kinds.TYPE_MESSAGE, f".mpiprof.{kind}"
             else:
                 field.type = getattr(kinds, f"TYPE_{kind.upper()}")
-    classes = message_factory.GetMessages([file], descriptor_pool.DescriptorPool())
-    return [classes[name] for name in ("Plane", "Line", "Stat")]
+    classes = message_factory.GetMessages([file])
+    return [classes[f"mpiprof.{name}"] for name in ("Plane", "Line", "Stat")]
 
 
 Plane, Line, Stat = _declare()

@@ -56,12 +56,13 @@ def test_rank_with_the_shortest_nccl_kernels_is_blamed_whatever_its_clock(tmp_pa
     assert [finding["rank"] for finding in report["findings"] if finding["kind"] == "straggler"] == [2]
 
 
-def test_dropped_gpu_events_are_shown_and_the_gap_is_not_called_idle(tmp_path, merge):
-    warning = "Detected GPU events dropped on n1: 6300000 events dropped because total device events reaches max;"
+@pytest.mark.parametrize(("detail", "dropped"), [("6300000 events dropped because of the limit;", 6_300_000), ("", 1)])
+def test_dropped_gpu_events_are_shown_and_the_gap_is_not_called_idle(tmp_path, merge, detail, dropped):
+    warning = f"Detected GPU events dropped on n1: Profiler has collected 2097152 device events. {detail}".strip()
     printed, report = merge(xplane_file(tmp_path / "t.pb", LAUNCHES | GPU, warning))
     (rank,) = report["ranks"]
     assert warning in printed
-    assert (rank["dropped_events"], rank["gpu_time"]["idle_ns"]) == (6_300_000, None)
+    assert (rank["dropped_events"], rank["gpu_figures"]["idle_ns"]) == (dropped, None)
 
 
 def test_bare_xplane_gives_a_timeline_and_says_why_there_are_no_steps(tmp_path, merge):
@@ -73,7 +74,7 @@ def test_bare_xplane_gives_a_timeline_and_says_why_there_are_no_steps(tmp_path, 
 def test_gpu_rank_with_no_gpu_events_gets_a_warning_and_no_figure(tmp_path, merge):
     printed, report = merge(xplane_file(tmp_path / "t.pb", LAUNCHES | {"/device:GPU:0": {}}))
     assert "NO GPU EVENTS" in printed
-    assert report["ranks"][0]["gpu_time"] is None
+    assert report["ranks"][0]["gpu_figures"] is None
 
 
 @pytest.mark.parametrize(
@@ -94,15 +95,18 @@ def test_file_that_is_no_trace_is_named_with_the_reason(tmp_path, capsys, conten
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("folder", ["own", "nvprof", "nsys", "xplane", "tf-trace-json", "horovod", "kineto"])
-def test_every_real_trace_loads_in_perfetto_with_nothing_lost(tmp_path, folder):
-    own = [DATA / "nsys-mpi" / "nsys_c_both.sqlite", DATA / "tf215-horovod", DATA / "horovod-killed"]
-    jobs = own if folder == "own" else [job for job in (public_traces() / folder).iterdir() if "xml" not in job.name]
-    for job in jobs:
-        run = tmp_path / job.name
-        assert main(["merge", str(job), "-o", str(run)]) == 0
-        events = open_run(run).scan("events").select("dur_ns").collect()
-        found = perfetto(
-            run / "timeline.pftrace", "select count(*) as n, coalesce(sum(max(dur, 0)), 0) as ns from slice"
-        )
-        assert found == [[{"n": len(events), "ns": events["dur_ns"].sum()}]], job
+@pytest.mark.parametrize("whose", ["own", "public"])
+def test_every_real_trace_loads_in_perfetto_with_nothing_lost(tmp_path, whose):
+    """All as ranks of one run, since starting the parser costs more than a trace."""
+    if whose == "own":
+        folders, horovod = [*DATA.glob("*horovod*"), DATA / "nsys-mpi"], "*.json"
+    else:
+        folders = [path for path in public_traces().iterdir() if path.is_dir() and path.name != "own"]
+        horovod = "horovod/*/*"
+    options = ["--rank-from", "order", "--rank", f"{horovod}=0", "-o", str(tmp_path)]
+    assert main(["merge", *map(str, folders), *options]) == 0
+    run = open_run(tmp_path)
+    assert len({file for info in run.manifest.ranks for file in info.sources}) >= (10 if whose == "own" else 36)
+    durations = run.scan("events").select("dur_ns").collect()["dur_ns"]
+    found = perfetto(tmp_path / "timeline.pftrace", "select count(*) as n, sum(dur) as ns from slice")
+    assert found == [[{"n": len(durations), "ns": durations.sum()}]]

@@ -7,7 +7,7 @@ import shutil
 import sqlite3
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from mpiprof.errors import MpiprofError
@@ -15,7 +15,7 @@ from mpiprof.gather.merge import merge
 from tests.rigs import foreign
 from tests.rigs.foreign import ALLREDUCE, DATA, EPOCH_NS, kernel, launch, op
 
-fuzz = settings(max_examples=int(os.environ.get("MPIPROF_FUZZ_EXAMPLES", 8)))
+fuzz = settings(max_examples=int(os.environ.get("MPIPROF_FUZZ_EXAMPLES", 8)), phases=[Phase.generate])
 NUMBERS = st.sampled_from([0, -1, 1, 2, 4, 2**31, 2**40, 2**62, 2**63 - 1, -(2**63), EPOCH_NS, 1e308, -0.5])
 SCALARS = NUMBERS | st.sampled_from([None, "", "x", "\0", "M", "B", "E", "C", "i", "kernel", "٣", "gloo:x", "rank 9"])
 PLACES = st.integers(0, 2**32)

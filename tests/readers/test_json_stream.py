@@ -100,7 +100,7 @@ def test_begins_and_ends_pair_by_depth_on_each_thread(load):
     ("data", "reason"),
     [
         ('[{"ph": "X", "args": ' + "[" * 200_000 + '},{"ph": "X"}]', "nested deeper"),
-        ('[{"ph": "X", "name": "' + "x" * (13 << 20), "larger than the limit"),
+        ('[{"ph": "X", "name": "' + "x" * (17 << 20), "larger than the limit"),
         ("[" + "1," * 5000, "not trace events"),
     ],
     ids=["nesting", "size", "numbers"],
