@@ -44,7 +44,6 @@ class Events:
                 label=label,
             )
             .collect()
-            .rechunk()
         )
         self.start = ints(self.table["start_ns"])
         self.end = self.start + ints(self.table["dur_ns"])
@@ -122,14 +121,14 @@ def activity_of(events: Events, sides: Sides, overlapping: set[int], clock_error
     on_gpu, in_background = (kind == "kernel").to_numpy(), kind.is_in(_BACKGROUND_KINDS).to_numpy()
 
     begin = sides.entry.copy()
-    blocks = (sides.end != NEVER) & (on_gpu | sides.table["wait_start_ns"].is_not_null().to_numpy())
+    blocks = (sides.end != NEVER) & (on_gpu | sides.table["waited"].to_numpy())
     in_mpi = Spans.of(begin[:0], begin[:0])
     if len(calls := _blocking_calls(events, sides)):
         in_mpi, leads = _time_in_calls(events, calls)
         on_host = ~on_gpu & ~in_background
         begin[on_host] = _with_leading_polls(begin[on_host], events.start[calls], leads)
         track = events.table["track"][int(calls[0])]
-        on_track = sides.table.select(pl.coalesce("wait_track", "track").is_in([track, ""])).to_series().to_numpy()
+        on_track = sides.table["track"].is_in([track, ""]).to_numpy()
         blocks &= on_track | ~on_host
     if len(background := np.flatnonzero(in_background & (sides.end != NEVER))):
         begin[background], blocks[background] = _background_blocking(sides, background, overlapping)
@@ -186,7 +185,7 @@ def _blocking_calls(events: Events, sides: Sides) -> Ints:
     tracks = events.table["track"].gather(calls)
     eligible = np.ones(len(calls), bool)
     if len(events.rows("horovod")) or (sides.table["kind"] == "horovod").any():
-        scripts = sides.table.filter(pl.col("kind") == "mpi")["track"].unique()
+        scripts = sides.table["track"].filter(sides.table["kind"] == "mpi").unique()
         eligible = tracks.is_in(scripts.implode()).to_numpy()
     stepping = eligible & events.on_steps_thread(calls)
     if 2 * stepping.sum() >= max(len(events.rows("step")), 1):

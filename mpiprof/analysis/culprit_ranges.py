@@ -56,7 +56,8 @@ def _time_by_name(job: Job, row: int, periods: Mask) -> pl.DataFrame:
     kind = events.table["kind"].gather(rows).scatter(np.arange(len(own)), "own")
     traced, on_gpu = kind.is_in(_TRACED_KINDS).to_numpy(), kind.is_in(GPU_KINDS).to_numpy()
 
-    chosen, blocked = Spans.of(starts, stops), job.activity(row, events).blocked
+    chosen = Spans.of(starts, stops)
+    blocked = job.activity(row, events).blocked if len(rows) else chosen
     outside = (chosen | blocked).within(start, end) - blocked.within(start, end)
     time = np.where(on_gpu, chosen.within(start, end), outside)
     time[traced & events.named(rows, _COMMUNICATION)] = 0

@@ -118,8 +118,8 @@ def read_job(run: StoredRun) -> Job:
 
     ledger, totals = Ledger([info.rank for info in infos], periods.count), Totals()
     traffic = Traffic(max([run.manifest.size, *(info.rank + 1 for info in infos)]))
-    facts = []
-    for row, info in enumerate(infos):
+
+    def account_for(row: int, info: RankInfo) -> RankFacts:
         events, resources = Events(run, info.rank), Resources(run, info.rank)
         sides = matcher.match(info.rank, matcher.read(info.rank))
         activity = activity_of(events, sides, overlapping, matcher.clock_error_ns)
@@ -132,7 +132,9 @@ def read_job(run: StoredRun) -> Job:
             ledger.enter_hole(row, events)
         totals.add(info.rank, events)
         traffic.add(info.rank, sides)
-        facts.append(_facts(info, events, sides, pieces, resources))
+        return _facts(info, events, sides, pieces, resources)
+
+    facts = [account_for(row, info) for row, info in enumerate(infos)]
     scope = scope_of(ledger, periods, run.manifest.imported, dropped)
     return Job(run, facts, periods, ledger, scope, totals, traffic, matcher, overlapping)
 

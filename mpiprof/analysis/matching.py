@@ -104,8 +104,11 @@ class Matcher:
         table = (
             self._run.scan("exchanges", [rank])
             .filter(pl.col("start_ns").is_not_null())
-            .with_columns(
-                pl.col("kind", "name", "track").fill_null(""),
+            .select(
+                *("rank", "role", "comm", "comm_size", "seq", "peer", "root", "bytes", "step", "start_ns", "end_ns"),
+                pl.col("kind", "name").fill_null(""),
+                track=pl.coalesce("wait_track", "track", pl.lit("")),
+                waited=pl.col("wait_start_ns").is_not_null(),
                 collective=_IS_COLLECTIVE,
                 entry_ns=_ENTRY,
                 key=pl.when(_IS_COLLECTIVE).then(_key()).otherwise(_message_key(own=False)),
@@ -117,7 +120,7 @@ class Matcher:
         return table
 
     def learn(self, rank: int, table: pl.DataFrame) -> None:
-        keyed = table.filter(_HAS_KEY)
+        keyed = table.select("key", "collective", "peer", "root", "start_ns", "entry_ns", "end_ns").drop_nulls("key")
         collectives = keyed.filter("collective")
         if len(collectives):
             start, end = ints(collectives["start_ns"]), ints(collectives["end_ns"])

@@ -26,8 +26,10 @@ class Spans:
         starts, ends = starts[keep], ends[keep]
         if not len(starts):
             return cls(starts, ends)
-        order = np.argsort(starts, kind="stable")
-        starts, reach = starts[order], np.maximum.accumulate(ends[order])
+        if (starts[1:] < starts[:-1]).any():
+            order = np.argsort(starts, kind="stable")
+            starts, ends = starts[order], ends[order]
+        reach = np.maximum.accumulate(ends)
         breaks = np.flatnonzero(starts[1:] > reach[:-1])
         return cls(np.append(starts[0], starts[breaks + 1]), np.append(reach[breaks], reach[-1]))
 

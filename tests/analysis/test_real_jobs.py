@@ -1,0 +1,60 @@
+"""Real ranks on a machine that may be busy, and has fewer cores than there are ranks."""
+
+import json
+import sys
+
+import pytest
+
+from mpiprof.analysis.analyse import analyse
+from mpiprof.trace.store import open_run
+from tests.analysis.simulated import MS, found
+from tests.rigs.commands import mpiprof
+from tests.rigs.environments import REPO
+
+SLEEPER = """
+import sys, time
+from mpi4py import MPI
+import mpiprof
+
+world, late = MPI.COMM_WORLD, sys.argv[1]
+for step in range(30):
+    with mpiprof.step():
+        time.sleep(0.01)
+        if late == str(world.rank) or (late == "rotating" and step % world.size == world.rank):
+            time.sleep(0.03)
+        world.allreduce(step)
+"""
+QUICK_START = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm"}
+
+
+def stragglers(directory, ranks, *command):
+    mpiprof("-np", ranks, "-o", "run", *command, cwd=directory, env=QUICK_START)
+    return found(analyse(open_run(directory / "run")))
+
+
+@pytest.fixture
+def with_sleeper(tmp_path):
+    (tmp_path / "job.py").write_text(SLEEPER)
+    return lambda late: stragglers(tmp_path, 4, "job.py", late)
+
+
+def test_the_rank_that_sleeps_before_each_allreduce_is_named(with_sleeper):
+    [finding] = with_sleeper("2")
+    assert (finding.rank, finding.evidence["pattern"]) == (2, "steady")
+    assert finding.evidence["delay_ns"] == pytest.approx(30 * MS, rel=0.3)
+
+
+def test_with_no_sleeper_nobody_is_named(with_sleeper):
+    assert with_sleeper("nobody") == []
+
+
+def test_a_rotating_sleeper_is_said_to_rotate(with_sleeper):
+    [finding] = with_sleeper("rotating")
+    assert (finding.rank, finding.evidence["pattern"], finding.evidence["ranks"]) == (None, "rotating", [0, 1, 2, 3])
+
+
+@pytest.mark.slow
+def test_a_slow_data_loader_in_ddp_is_named_with_its_cause(tmp_path):
+    plan = {"fault": "input", "rank": 1, "size": 4, "every": 1, "step_s": 0.01, "steps": 25, "cores": None, "on_cpu": 0}
+    [finding] = stragglers(tmp_path, 2, sys.executable, REPO / "benchmarks/faults/ddp_job.py", json.dumps(plan))
+    assert (finding.rank, finding.cause) == (1, "input")
