@@ -122,8 +122,8 @@ def position_at(rank: int, trace: Trace, now_ns: int, started_ns: int, has_horov
 
 
 def _number() -> pl.Expr:
-    """The probe counts torch.distributed's collectives from 1; the others count from 0."""
-    return pl.when(pl.col("role") == "collective").then(pl.col("seq") + (_KIND != "op").cast(pl.Int64)).alias("number")
+    """MPI's collectives are counted from 0, those of Horovod and torch.distributed from 1."""
+    return pl.when(pl.col("role") == "collective").then(pl.col("seq") + (_KIND == "mpi").cast(pl.Int64)).alias("number")
 
 
 def _collectives(exchanges: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:

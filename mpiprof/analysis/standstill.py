@@ -56,7 +56,7 @@ def explain(positions: Sequence[Position], size: int) -> Standstill | None:
     cause, awaited, group, message = _cause(ranks, groups) if groups else _nobody_waits(ranks, quiet_ns)
     waiting = {rank for each in groups for rank in each.ranks}
     suspects = [ranks[rank] for rank in sorted(awaited)]
-    limit_ns = _limit_ns(positions, suspects, groups, cause)
+    limit_ns = _limit_ns(list(ranks.values()), suspects, groups, cause)
     return Standstill(
         message=f"{message}.",
         cause=cause,
@@ -187,17 +187,21 @@ def _limit_ns(positions: Sequence[Position], suspects: list[Position], groups: l
         return LEAST_HANG_NS
     suspects = suspects or [position for position in positions if not position.fate]
     rhythms = [position.rhythm_ns for position in positions if position.rhythm_ns is not None]
-    is_computing = any(position.is_computing for position in suspects)
+    has_unseen = any(position.fate == UNSEEN for position in positions)
+    is_computing = has_unseen or any(position.is_computing for position in suspects)
     has_steps = any(position.step for position in positions)
     is_in_loop = any(position.is_in_step for position in suspects) if has_steps else bool(groups)
     is_ending = bool(groups) and all(group.wait.name == FINALIZE for group in groups)
-    usual_ns = max(LEAST_HANG_NS, _RHYTHMS * max(rhythms, default=0))
+    # Ranks that cannot be seen may be at work.
+    usual_ns = max(_COMPUTING_HANG_NS if has_unseen else LEAST_HANG_NS, _RHYTHMS * max(rhythms, default=0))
     # Validation, the work after the loop and saving a trace have a pace of their own.
     if any(p.inside == OWN_TIME for p in suspects) or (rhythms and is_computing and (is_ending or not is_in_loop)):
         return max(usual_ns, _COMPUTING_HANG_NS) if groups or has_steps else None
     if rhythms:
         return usual_ns
-    return (_COMPUTING_HANG_NS if is_computing else _IDLE_HANG_NS) if groups or has_steps else None
+    if has_steps or (groups and is_computing):
+        return _COMPUTING_HANG_NS
+    return _IDLE_HANG_NS if groups else None
 
 
 def _waited(group: _Group, ranks: Collection[int] = (), call: str = "") -> str:
@@ -228,10 +232,10 @@ def _mismatch(group: _Group) -> str:
 
 
 def _whereabouts(ranks: dict[int, Position], chosen: Iterable[int], group: _Group | None) -> str:
+    absent = _absent(ranks, group.wait) if group and group.wait.number else set()
     places: dict[tuple[bool, str, str], list[int]] = defaultdict(list)
     for position in (ranks[rank] for rank in sorted(chosen)):
-        wait = group.wait if group else None
-        is_absent = bool(wait and wait.number and position.reached.get(wait.comm or "", 0) < wait.number)
+        is_absent = position.rank in absent
         places[is_absent, position.fate or "", "" if position.fate else _place(position)].append(position.rank)
     parts = []
     for (is_absent, fate, place), some in list(places.items())[:_MOST_NAMED]:

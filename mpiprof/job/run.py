@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
 import platform
@@ -26,6 +27,7 @@ from mpiprof.trace.files import write_json
 from mpiprof.trace.manifest import Manifest, write_manifest
 
 _GATHER_FAILED = 2
+_TIMED_OUT = 124  # as timeout(1) has it
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,13 @@ def run_job(plan: Plan, force: bool) -> Outcome:
     write_json(plan.run_dir / raw.JOB, job)
     first = Manifest(command=job.command, launcher=job.launcher, size=job.size, origin_unix_ns=job.started.unix_ns)
     write_manifest(plan.run_dir, first)
-    ended = threading.Event()
+    ended, hung = threading.Event(), threading.Event()
+    attend = functools.partial(_attend, plan, uploader, ended, hung)
     try:
-        status = launch(plan.command, plan.environment, plan.run_dir, meanwhile=lambda: _attend(plan, uploader, ended))
+        status = launch(plan.command, plan.environment, plan.run_dir, meanwhile=attend)
     finally:
         ended.set()
+    status = _TIMED_OUT if hung.is_set() else status
     with contextlib.suppress(OSError):
         write_json(plan.run_dir / raw.JOB, msgspec.structs.replace(job, ended=raw.Instant.now(), exit_code=status))
     with gathering(plan.run_dir):
@@ -73,20 +77,20 @@ def run_job(plan: Plan, force: bool) -> Outcome:
     return outcome
 
 
-def _attend(plan: Plan, uploader: Uploader, ended: threading.Event) -> None:
+def _attend(plan: Plan, uploader: Uploader, ended: threading.Event, hung: threading.Event) -> None:
     """Starts what goes on beside the job."""
     _load_gather()
     if uploader.has_destination:
         threading.Thread(target=uploader.follow_captures, args=(ended,), daemon=True).start()
     if plan.request.hang_timeout_s:
-        threading.Thread(target=_watch_for_hang, args=(plan, ended), daemon=True).start()
+        threading.Thread(target=_watch_for_hang, args=(plan, ended, hung), daemon=True).start()
 
 
-def _watch_for_hang(plan: Plan, ended: threading.Event) -> None:
+def _watch_for_hang(plan: Plan, ended: threading.Event, hung: threading.Event) -> None:
     from mpiprof.live.watchdog import end_if_hung
 
     try:
-        end_if_hung(plan.run_dir, plan.request.hang_timeout_s or 0, ended)
+        end_if_hung(plan.run_dir, plan.request.hang_timeout_s or 0, ended, hung)
     except Exception as error:
         print(f"mpiprof: a fault has switched off --hang-timeout; the job goes on: {error!r}", file=sys.stderr)
 

@@ -25,7 +25,7 @@ _PATIENCE_S = 20.0  # with a launcher that ignores the first signal
 _CHECKPOINT_BYTES = 2**22
 
 
-def end_if_hung(run_dir: Path, timeout_s: float, job_ended: threading.Event) -> None:
+def end_if_hung(run_dir: Path, timeout_s: float, job_ended: threading.Event, has_hung: threading.Event) -> None:
     """For a thread of mpiprof's own process, which relays its SIGTERM to the launcher."""
     limit_s = max(timeout_s, LEAST_HANG_NS / SECOND_NS)
     pause_s, written, has_warned = limit_s, None, False
@@ -50,6 +50,7 @@ def end_if_hung(run_dir: Path, timeout_s: float, job_ended: threading.Event) -> 
             # Twice in a row. In a long run the samples are too sparse to show a checkpoint that has just begun.
             earlier, written = written, _bytes_written(run_dir)
             if earlier and all(written.get(rank, 0) - count < _CHECKPOINT_BYTES for rank, count in earlier.items()):
+                has_hung.set()
                 _end(run_dir, status, standstill, job_ended)
                 return
             continue
@@ -79,7 +80,8 @@ def _end(run_dir: Path, status: Status, standstill: Standstill, job_ended: threa
     with contextlib.suppress(OSError):
         save_hang(run_dir, standstill, ended_the_job=True)
     _say([f"the job has hung, so --hang-timeout ends it: {printable(standstill.message)}", *stack_lines(status)])
-    while not job_ended.is_set():
+    # Once the launcher has ended nothing relays the signal, and it would kill the gather.
+    while not job_ended.is_set() and callable(signal.getsignal(signal.SIGTERM)):
         os.kill(os.getpid(), signal.SIGTERM)
         job_ended.wait(_PATIENCE_S)
 

@@ -1,0 +1,56 @@
+"""Run directories as another host would write them, with clocks that have nothing to do with ours."""
+
+import os
+import threading
+
+import pytest
+
+from mpiprof.live import liveness
+from mpiprof.live.status import job_status
+from mpiprof.trace import raw
+from mpiprof.trace.files import write_json
+
+THERE = {"host": "far", "clock_id": "far", "started": raw.Instant(5, 5)}
+
+
+def pulse(run, rank, time_ns):
+    path = raw.rank_dir(run, rank) / raw.PULSE
+    write_json(path, raw.Pulse(at=raw.Instant(time_ns, time_ns), counters={"cpu": 1.5, "gpu_use:0": 9, "gpu_use:1": 1}))
+    os.utime(path, (1, 1))
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Of three ranks, the last has no files."""
+    monkeypatch.setattr(liveness, "SILENT_S", 1)
+    write_json(tmp_path / raw.JOB, raw.Job(command=["train"], size=3, **THERE))
+    for rank in range(2):
+        raw.rank_dir(tmp_path, rank).mkdir(parents=True)
+        state = raw.RankState(rank=rank, size=3, supervisor_pid=os.getpid(), **THERE)
+        write_json(raw.rank_dir(tmp_path, rank) / raw.RANK_STATE, state)
+        pulse(tmp_path, rank, 10)
+    return tmp_path
+
+
+def test_a_rank_lives_if_its_pulse_changes_however_old_the_file_looks(run):
+    is_done = threading.Event()
+
+    def beat():
+        for time_ns in range(11, 10**6):
+            pulse(run, 0, time_ns)
+            if is_done.wait(0.02):
+                return
+
+    threading.Thread(target=beat).start()
+    try:
+        status = job_status(run)
+    finally:
+        is_done.set()
+    assert (status.state, [rank.state for rank in status.ranks]) == ("running", ["running", "silent", "unseen"])
+    assert (status.ranks[0].cpu, status.ranks[0].gpu_use) == (1.5, 5)
+    assert "a directory that all its hosts share" in status.warnings[0]
+
+
+def test_a_job_whose_ranks_are_all_silent_has_failed(run):
+    status = job_status(run)
+    assert (status.state, status.exit_code) == ("failed", None)
