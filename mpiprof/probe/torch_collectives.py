@@ -70,7 +70,8 @@ class _Collectives:
         for name, public_name, payload in _COLLECTIVES:
             if hasattr(torch.ops.c10d, name):
                 kernel = self._kernel(getattr(torch.ops.c10d, name).default, below, public_name, payload)
-                self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
+                # Inside a compiled training step, the compiler would otherwise compile the kernel too.
+                self._library.impl(name, torch._disable_dynamo(kernel), "BackendSelect", with_keyset=True)
 
     def _kernel(self, operator: Any, below: Any, name: str, payload: int | None) -> Callable[..., Any]:
         names = [argument.name for argument in operator._schema.arguments]

@@ -67,8 +67,8 @@ class _Kineto(Tracer):
             self._wait_for_gpu()
         if self.any_thread:
             # Kineto frees its state without regard to other threads, so they first have to leave it.
-            kinds = torch.profiler.ProfilerActivity
-            torch.autograd._toggle_collection_dynamic(False, {kinds.CPU, kinds.CUDA})
+            kinds = torch.profiler.ProfilerActivity  # It warns unless it is given all three.
+            torch.autograd._toggle_collection_dynamic(False, {kinds.CPU, kinds.CUDA, kinds.XPU})
             time.sleep(0.01)
         profile, self._profile = self._profile, None
         profile.stop()

@@ -16,6 +16,7 @@ from time import monotonic_ns
 
 from .ranges import OWN_TIME, TRACER_WINDOW
 from .tracer import NVIDIA_TOOLS, NvidiaTool, Tracer
+from .window import Request, Window
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,36 +27,7 @@ if TYPE_CHECKING:
 
 DEFAULT_STEPS = (3, 12)
 FALLBACK_STEPS = 2
-FALLBACK_SECONDS = 10
-IDLE_SECONDS = 30  # with no new step for this long, and for ten times the longest step, the loop is over
 _POLL_SECONDS = 0.1
-
-
-class Request:
-    """Asks for steps `first` to `last`, or for `seconds`, whichever ends sooner. `name` is the same on all ranks."""
-
-    def __init__(self, name: str, first: int = 0, last: float = float("inf"), seconds: float | None = None) -> None:
-        self.name, self.first, self.last, self.seconds = name, first, last, seconds
-        self.parts = 0  # more than one, if the script's own profiler came in between
-
-
-class _Window:
-    def __init__(self, request: Request, tracer: Tracer, range_id: int | None) -> None:
-        self.request, self.tracer, self.range_id = request, tracer, range_id
-        self.start_ns = self.progress_ns = monotonic_ns()
-        self.steps = self.longest_step_ns = 0
-        self.thread = _thread.get_ident()
-
-    def count_step(self) -> None:
-        now = monotonic_ns()
-        self.longest_step_ns = max(self.longest_step_ns, now - self.progress_ns)
-        self.steps, self.progress_ns = self.steps + 1, now
-
-    def is_overdue(self) -> bool:
-        now = monotonic_ns()
-        if self.request.seconds is not None:
-            return now - self.start_ns > self.request.seconds * 1e9
-        return now - self.progress_ns > max(IDLE_SECONDS * 1e9, 10 * self.longest_step_ns)
 
 
 class Windows:
@@ -70,10 +42,10 @@ class Windows:
         first, last = process.settings["steps"] or DEFAULT_STEPS
         self._planned = Request(f"steps_{first}-{last}", first, last)
         self._requests = [self._planned]
-        self._fallback = Request("start", last=FALLBACK_STEPS, seconds=FALLBACK_SECONDS)
+        self._fallback = Request("start", last=FALLBACK_STEPS)
         self._fallback_file: object = None
         self._wants_fallback = self._choice != "ncu" and not (self.under_nvidia_tool and process.settings["steps"])
-        self._open: _Window | None = None
+        self._open: Window | None = None
         self._script_is_tracing = self._is_over = False
         self._switching_thread: int | None = None
         self._lock = _thread.RLock()
@@ -85,7 +57,7 @@ class Windows:
 
     @property
     def is_open(self) -> bool:
-        return self._open is not None and self._open.request is not self._fallback
+        return self._open is not None and not self._open.is_fallback
 
     def is_switching_here(self) -> bool:
         """Whether the caller was reached from mpiprof's own start or stop of a tracer."""
@@ -103,7 +75,7 @@ class Windows:
             return
         is_change = tracer is not self._tracer
         self._tracer, self._tracer_is_busy = tracer, is_busy
-        if is_change and self._open and self._open.request is self._fallback:
+        if is_change and self._open and self._open.is_fallback:
             self._close(keep=False)
             self._wants_fallback = True
             self.open_fallback()
@@ -130,7 +102,7 @@ class Windows:
         return took_time
 
     def switches_after(self, count: int) -> bool:
-        if self._open and self._open.request is not self._fallback:
+        if self._open and not self._open.is_fallback:
             return count >= self._open.request.last
         is_due = self._tracer is not None and self._request_for(count + 1, count + 1) is not None
         return is_due or (self._open is not None and count >= FALLBACK_STEPS)
@@ -146,7 +118,7 @@ class Windows:
         window = self._open
         if window is None or count < window.request.last:
             return False
-        if window.request is self._fallback and (self.under_nvidia_tool or self._planned.first == count + 1):
+        if window.is_fallback and (self.under_nvidia_tool or self._planned.first == count + 1):
             return False  # The next step, if there is one, ends it without the cost of saving.
         return self._close()
 
@@ -165,7 +137,7 @@ class Windows:
         with self._lock:
             self._script_is_tracing, self._wants_fallback = True, False
             if self._open and not self.under_nvidia_tool:
-                self._close(keep=self._open.request is not self._fallback)
+                self._close(keep=not self._open.is_fallback)
 
     def script_stops(self) -> None:
         self._script_is_tracing = False
@@ -202,11 +174,11 @@ class Windows:
             tracer, window = self._tracer, self._open
             if tracer is None or self._is_over or (self._script_is_tracing and not self.under_nvidia_tool):
                 return False
-            if window and (window.request is not self._fallback or request is self._fallback):
+            if window and (not window.is_fallback or request is self._fallback):
                 return False
             request.parts += 1
             if window and self.under_nvidia_tool:  # It may take only one range, so this one goes on.
-                window.request = request
+                window.request, window.is_fallback = request, False
                 tracer.start("")
                 return False
             self._close(keep_fallback)
@@ -228,7 +200,7 @@ class Windows:
         self._ranges.until_now(OWN_TIME, began_ns)
         # Gather gives a fallback its range, if it uses it.
         range_id = None if is_fallback and not self.under_nvidia_tool else self._ranges.start(TRACER_WINDOW)
-        self._open = _Window(request, tracer, range_id)
+        self._open = Window(request, tracer, is_fallback, range_id)
         # The last handler runs first: this one must come before the framework takes itself down.
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
@@ -246,10 +218,11 @@ class Windows:
             overhead = self._ranges.start(OWN_TIME)
             try:
                 saved = self._switch_off(window.tracer, keep and (window.steps > 0 or not window.request.first))
-                is_fallback = window.request is self._fallback
                 extent = {"start_ns": window.start_ns, "end_ns": end_ns, "steps": window.steps}
-                self._process.log("window_closed", name=window.request.name, fallback=is_fallback, **extent, **saved)
-                if is_fallback:
+                self._process.log(
+                    "window_closed", name=window.request.name, fallback=window.is_fallback, **extent, **saved
+                )
+                if window.is_fallback:
                     self._fallback_file = saved.get("file")
                 elif saved and self._fallback_file:
                     with contextlib.suppress(OSError):
@@ -275,7 +248,7 @@ class Windows:
     def _forget(self, request: Request) -> None:
         self._requests = [other for other in self._requests if other is not request]
 
-    def _watch(self, window: _Window) -> None:
+    def _watch(self, window: Window) -> None:
         """Runs in a thread of its own, since the script's may be blocked in a collective."""
         while self._open is window:
             time.sleep(_POLL_SECONDS)
@@ -290,8 +263,7 @@ class Windows:
     def _close_if_due(self, _: object = None) -> int:
         with self._lock:
             window = self._open
-            may_close = window and (window.tracer.any_thread or window.thread == _thread.get_ident())
-            if window and may_close and (self._is_over or window.is_overdue()):
+            if window and window.can_close_here() and (self._is_over or window.is_overdue()):
                 self._close()
         return 0
 
