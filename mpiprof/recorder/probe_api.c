@@ -7,6 +7,10 @@
 #include "nvtx_chain.h"
 
 #define STEP_PREFIX "step"
+#define WINDOW "tracer window"
+#define OWN_TIME "mpiprof overhead"
+#define CLOCK_MARK "clock"
+#define UNSIGNED_PAYLOAD 1
 #define IN_STEPS_JOURNAL (UINT64_C(1) << 63)
 #define NVTX_VERSION 3
 #define VERSION_TABLE 3
@@ -14,6 +18,7 @@
 
 static pthread_once_t started = PTHREAD_ONCE_INIT;
 static word own_domain;
+static uint64_t open_window; /* its id, if another tool has it too */
 static nvtx_function functions[NVTX_MODULES][TOOL_SLOTS], *slots[NVTX_MODULES][TOOL_SLOTS + 1];
 
 static int get_functions(int module, nvtx_function ***table, unsigned *last_slot) {
@@ -52,25 +57,49 @@ static enum journal_id journal_for(const char *text) {
     return strncmp(text, STEP_PREFIX, strlen(STEP_PREFIX)) ? EVENTS : STEPS;
 }
 
-/* By default nsys starts a capture only on a registered string. Steps are too many to register. */
+/* By default nsys starts a capture only on a registered string. */
 static word pass_text_on(int slot, const char *text) {
-    word registered = journal_for(text) == STEPS ? 0 : pass_on(CORE2, REGISTER_A, own_domain, (word)text);
+    word registered = strcmp(text, WINDOW) ? 0 : pass_on(CORE2, REGISTER_A, own_domain, (word)text);
     struct attributes event = {.version = NVTX_VERSION, .size = sizeof event};
     event.message_type = registered ? REGISTERED : ASCII;
     event.message = registered ? (const void *)registered : text;
     return pass_on(CORE2, slot, own_domain, (word)&event);
 }
 
+/* Marks that carry our clock's reading tie the other tool's clock to it. The first of them are slow. */
+static void pass_clock_on(void) {
+    struct attributes event = {.version = NVTX_VERSION, .size = sizeof event, .payload_type = UNSIGNED_PAYLOAD};
+    event.message_type = ASCII;
+    event.message = CLOCK_MARK;
+    for (int repeat = 0; repeat < 4; repeat++) {
+        event.payload = now_ns();
+        pass_on(CORE2, DOMAIN_MARK, own_domain, (word)&event);
+    }
+}
+
+/* nsys holds the thread for up to a second while it starts or stops a capture. That time is not the job's. */
+static void own_time_since(uint64_t start_ns) { mpiprof_range_at(OWN_TIME, start_ns, now_ns()); }
+
 uint64_t mpiprof_range_start(const char *text) {
     struct domain *own = domain();
     enum journal_id journal = journal_for(text);
-    uint64_t id = range_start(journal, own, text_of(text), (uint64_t)pass_text_on(DOMAIN_START, text));
+    uint64_t window_asked_ns = LOAD(next_tool[CORE2][DOMAIN_START]) && !strcmp(text, WINDOW) ? now_ns() : 0;
+    uint64_t passed = (uint64_t)pass_text_on(DOMAIN_START, text);
+    if (window_asked_ns) {
+        pass_clock_on();
+        own_time_since(window_asked_ns);
+        STORE(open_window, passed);
+    }
+    uint64_t id = range_start(journal, own, text_of(text), passed);
     return journal == STEPS ? id | IN_STEPS_JOURNAL : id;
 }
 
 void mpiprof_range_end(uint64_t id) {
     range_end(id & IN_STEPS_JOURNAL ? STEPS : EVENTS, id & ~IN_STEPS_JOURNAL);
+    uint64_t window_ended_ns = id && id == LOAD(open_window) ? now_ns() : 0;
+    if (window_ended_ns) pass_clock_on();
     pass_on(CORE2, DOMAIN_END, own_domain, (word)(id & ~IN_STEPS_JOURNAL));
+    if (window_ended_ns) own_time_since(window_ended_ns);
 }
 
 void mpiprof_mark(const char *text) {
