@@ -56,7 +56,9 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, device *gpu) {
 }
 
 int nvmlDeviceGetUUID(device gpu, char *text, unsigned size) {
-    snprintf(text, size, "GPU-%08x-0000-4000-8000-%012x", 0xfa4e0000 + index_of(gpu), index_of(gpu));
+    /* Under a cgroup, the GPUs that a process sees need not be the host's first. */
+    unsigned number = index_of(gpu) + (getenv("FAKE_NVML_FIRST") ? atoi(getenv("FAKE_NVML_FIRST")) : 0);
+    snprintf(text, size, "GPU-%08x-0000-4000-8000-%012x", 0xfa4e0000 + number, number);
     return SUCCESS;
 }
 
