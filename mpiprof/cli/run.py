@@ -124,7 +124,7 @@ def _record_rank(request: Request, identity: Identity, arguments: argparse.Names
         return 0
     join_run(settings, identity, request.force)
     speaks = identity.rank == 0 and not arguments.quiet
-    supervise(settings, f"`mpiprof gather {shlex.quote(settings.run_dir)}` completes the run." if speaks else "")
+    return supervise(settings, f"`mpiprof gather {shlex.quote(settings.run_dir)}` completes the run." if speaks else "")
 
 
 def _warn(warnings: list[str]) -> None:

@@ -21,7 +21,7 @@ _READ_BYTES = 65536
 
 
 class UnsharedWatch:
-    """The job's stderr is the one way back from such a host. After a failure is told there, the launcher is used to look."""
+    """The one way back from such a host is stderr. Once a failure is told there, the launcher is used to look."""
 
     def __init__(self, hosts: Hosts, end_job: Callable[[], None]) -> None:
         self._hosts = hosts

@@ -87,7 +87,7 @@ def _cluster(variable: str) -> Callable[[Environment], _Found]:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise MpiprofError(
                 f"{variable} does not say which worker this is ({error!r}).",
-                'It should be JSON such as {"cluster": {"worker": ["a:1", "b:1"]}, "task": {"type": "worker", "index": 0}}.',
+                'Write it as {"cluster": {"worker": ["a:1", "b:1"]}, "task": {"type": "worker", "index": 0}}.',
             ) from error
         return list(tasks).index(own), len(tasks), local.index(own), len(local), None
 

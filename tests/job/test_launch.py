@@ -17,7 +17,7 @@ REPORT = """
     from mpi4py import MPI
     world = MPI.COMM_WORLD
     seen = {"argv": sys.argv[1:], "environ": dict(os.environ), "cpus": sorted(os.sched_getaffinity(0))}
-    everyone = world.gather(seen | {"stdin": sys.stdin.read() if world.rank == 0 else None})
+    everyone = world.gather(seen | {"stdin": input() if world.rank == 0 and sys.argv[1:] else None})
     if world.rank == 0:
         print(json.dumps(everyone))
 """
@@ -25,7 +25,7 @@ REPORT = """
 
 def test_the_job_keeps_its_arguments_stdin_and_stdout(tmp_path, mpi):
     options = ["-np", 3, "-x", "GIVEN=a b=c", "-x", "CUDA_VISIBLE_DEVICES=4,5,6"]
-    run, result = recorded(tmp_path, *options, *python_job(tmp_path, REPORT, mpi), *ODD_ARGUMENTS, input="typed")
+    run, result = recorded(tmp_path, *options, *python_job(tmp_path, REPORT, mpi), *ODD_ARGUMENTS, input="typed\n")
     ranks = json.loads(result.stdout)
     assert [rank["argv"] for rank in ranks] == [ODD_ARGUMENTS] * 3
     assert ranks[0]["stdin"] == "typed"
