@@ -15,7 +15,7 @@ work = Workload(hvd.rank())
 def batches():
     for _ in range(work.steps):
         work.load()
-        yield np.ones((2, 32, 128), np.float32)
+        yield (np.ones((32, 128), np.float32),) * 2
 
 
 def each_batch(batch, logs):
@@ -23,11 +23,11 @@ def each_batch(batch, logs):
     work.misbehave()
 
 
-data = tf.data.Dataset.from_generator(batches, output_signature=tf.TensorSpec((2, 32, 128)))
+data = tf.data.Dataset.from_generator(batches, output_signature=(tf.TensorSpec((32, 128)),) * 2)
 without_prefetch = tf.data.Options()
 without_prefetch.experimental_optimization.inject_prefetch = False
 model.fit(
-    data.map(lambda pair: (pair[0], pair[1])).with_options(without_prefetch),
+    data.with_options(without_prefetch),
     steps_per_epoch=work.steps,
     callbacks=[tf.keras.callbacks.LambdaCallback(on_train_batch_begin=each_batch)],
     verbose=0,

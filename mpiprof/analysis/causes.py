@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from mpiprof.analysis.crowding import Crowding
 from mpiprof.analysis.culprit_ranges import Place, places_of
 from mpiprof.analysis.job import Job
 from mpiprof.analysis.resources import Counter, Resources, weighted_mean
-from mpiprof.analysis.spans import Floats, Mask
+from mpiprof.analysis.spans import Floats, Mask, Spans
 from mpiprof.trace import counter_names
 from mpiprof.trace.tables import GARBAGE_COLLECTION
 
+_SAMPLE_NS = 100_000_000
 _MOST = 0.5  # of the delay
 _IO_BYTES_A_SECOND = 5e6  # of delay; logging and the like stay far below it
 
@@ -101,8 +103,9 @@ class Suspect:
     def _compute(self) -> Cause | None:
         place, on_cpu = self._place(), self._extra_running_ns()
         on_gpu = self.places.kernels_ns * self.late.sum() >= _MOST * self.excess_ns
-        named = place is not None and (place.kind in ("op", "kernel") or re.search(names.COMPUTE_RANGE, place.name))
-        if not (on_gpu or named or (on_cpu is not None and on_cpu >= _MOST * self.excess_ns)):
+        # Without counters an op is taken for work. A range named for work may well be a wait for the GPU.
+        working = (place is not None and place.kind == "op") if on_cpu is None else on_cpu >= _MOST * self.excess_ns
+        if not (on_gpu or working or (place and re.search(names.COMPUTE_RANGE, place.name))):
             return None
         busy = f"its {'GPU' if on_gpu else 'CPU'} is busy for longer than the others'"
         return Cause("compute", f"The time goes to compute: {self._takes(place) if place else busy}.")
@@ -135,30 +138,39 @@ class Suspect:
     def _sums(self, part: Floats) -> tuple[float, float]:
         return float(part[self.row, self.late].sum()), float(np.median(part[self.peers][:, self.late].sum(axis=1)))
 
-    def _extra(self, counter: str) -> float:
-        """How much more of what a rate counts it had than its peers.
+    @cached_property
+    def _sampled(self) -> Mask:
+        """A sample is longer than a short step. So counters are read over all judged periods and not only the late
+        ones, but for those so close to mpiprof's own time that they may share a sample with it."""
+        ledger, judged = self.job.ledger, self.job.scope.judged
+        starts, stops = ledger.start[self.row], ledger.stop[self.row]
+        disturbed = (ledger.profiler > _SAMPLE_NS / 100).any(axis=0)
+        calm = Spans.of(starts[disturbed] - _SAMPLE_NS, stops[disturbed] + _SAMPLE_NS).within(starts, stops) == 0
+        return judged & calm if 2 * (self.late & calm).sum() >= self.late.sum() else judged
 
-        A sample is longer than a short step, so this looks at all judged periods, not only the late ones.
-        """
-        ledger, judged = self.job.ledger, self.job.scope.judged | self.late
+    def _whole_ns(self, row: int) -> float:
+        return float(self.job.ledger.length[row, self.job.scope.judged].sum())
+
+    def _extra(self, counter: str) -> float:
+        """How much more of what a rate counts it had than its peers."""
+        ledger, sampled = self.job.ledger, self._sampled
 
         def amount(row: int) -> float:
-            rates = self._resources[row].mean_over(counter, ledger.start[row, judged], ledger.stop[row, judged])
-            lengths = ledger.length[row, judged]
-            return (weighted_mean(rates, lengths) or 0) * float(lengths.sum()) / 1e9
+            rates = self._resources[row].mean_over(counter, ledger.start[row, sampled], ledger.stop[row, sampled])
+            return (weighted_mean(rates, ledger.length[row, sampled]) or 0) * self._whole_ns(row) / 1e9
 
         return amount(self.row) - float(np.median([amount(peer) for peer in self.peers]))
 
     def _extra_running_ns(self) -> float | None:
         """How much longer than its peers it was on a core, or in the queue for one, outside MPI."""
-        ledger, judged = self.job.ledger, self.job.scope.judged | self.late
-        running = []
-        for row in (self.row, *self.peers):
-            rates = ledger.cpu[row, judged] + np.nan_to_num(ledger.cpu_wait[row, judged])
-            if (rate := weighted_mean(rates, ledger.length[row, judged])) is None:
+        ledger, sampled, rows = self.job.ledger, self._sampled, [self.row, *self.peers]
+        running = np.zeros(len(rows))
+        for index, row in enumerate(rows):
+            rates = ledger.cpu[row, sampled] + np.nan_to_num(ledger.cpu_wait[row, sampled])
+            if (rate := weighted_mean(rates, ledger.length[row, sampled])) is None:
                 return None
-            running.append(rate * ledger.length[row, judged].sum())
-        in_mpi = ledger.in_mpi[[self.row, *self.peers]][:, judged].sum(axis=1)
+            running[index] = rate * self._whole_ns(row)
+        in_mpi = ledger.in_mpi[rows][:, self.job.scope.judged].sum(axis=1)
         # A rank that waits in MPI nearly always spins, which is no work.
         spins = (running[1:] >= 0.8 * in_mpi[1:]).all()
         working = running - in_mpi * spins

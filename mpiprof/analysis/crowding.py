@@ -22,10 +22,12 @@ class Crowding:
     peers_stalled: float
     explained: float  # the share of its delay that the difference accounts for
     delay: float  # as a share of its own time
+    packed: bool  # its host has more ranks than cores
 
     @property
     def starved(self) -> bool:
-        return self.explained >= 0.5 and self.stalled >= 2 * CROWDED and self.stalled >= 4 * self.peers_stalled
+        least, times_peers = (0.4, 4) if self.packed else (0.2, 2.5)
+        return self.explained >= 0.5 and self.stalled >= max(least, times_peers * self.peers_stalled)
 
     @property
     def unlucky(self) -> bool:
@@ -49,4 +51,6 @@ def crowding_of(job: Job, row: int, peers: Ints, periods: Mask, excess_ns: float
     stalled, peers_stalled = float(shares[row]), float(np.median(shares[peers]))
     with_equal_luck = own[row] * (1 - stalled) / max(1 - peers_stalled, 0.01)
     explained = float(own[row] - with_equal_luck) / max(excess_ns, 1)
-    return Crowding(stalled, peers_stalled, explained, excess_ns / max(float(own[row]), 1))
+    neighbours = [facts.info for facts in job.facts if facts.info.host == job.facts[row].info.host]
+    packed = 0 < len({cpu for info in neighbours for cpu in info.cpus}) < len(neighbours)
+    return Crowding(stalled, peers_stalled, explained, excess_ns / max(float(own[row]), 1), packed)

@@ -13,8 +13,9 @@ from mpiprof.analysis.spans import Mask, Spans
 from mpiprof.trace.tables import GARBAGE_COLLECTION, GPU_KINDS, INPUT
 
 _TRACED_KINDS = ("op", *GPU_KINDS)  # these exist only in the tracer's window
+_WHOLE_STEP = r"(?i)^(profiler)?step[ _#:-]*\d*$"
 _ENOUGH = 0.5  # of the delay, to be named as its place
-_COMMUNICATION = r"(?i)nccl|rccl|gloo|c10d|horovod|all_?reduce|record_param_comms"
+_COMMUNICATION = r"(?i)nccl|rccl|gloo|c10d|torch\.distributed|horovod|all_?reduce|record_param_comms"
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,10 @@ def _time_by_name(job: Job, row: int, periods: Mask) -> pl.DataFrame:
     blocked = job.activity(row, events).blocked if len(rows) else chosen
     outside = (chosen | blocked).within(start, end) - blocked.within(start, end)
     time = np.where(on_gpu, chosen.within(start, end), outside)
-    time[traced & events.named(rows, _COMMUNICATION)] = 0
+    # Collectives are recorded all through the run, so they do not show where the window is either.
+    communication = traced & events.named(rows, _COMMUNICATION)
+    traced = traced & ~communication
+    time[communication | events.named(rows, _WHOLE_STEP)] = 0
     seen = Spans.of(start[traced], end[traced]).within(starts, stops) > 0
     per_period = time / np.where(traced, max(seen.sum(), 1), len(starts))
     table = pl.DataFrame({"kind": kind, "name": events.table["name"].gather(rows), "time": per_period})

@@ -17,7 +17,7 @@ from mpiprof.analysis.matching import NEVER, Matcher, Sides
 from mpiprof.analysis.periods import Periods, Pieces, StepPeriods, beats, other_periods, step_periods
 from mpiprof.analysis.report import GpuFigures
 from mpiprof.analysis.resources import Resources
-from mpiprof.analysis.scope import Scope, scope_of
+from mpiprof.analysis.scope import DISTORTING, Scope, scope_of
 from mpiprof.analysis.spans import Floats, Ints, Mask, stretches
 from mpiprof.analysis.totals import Totals
 from mpiprof.analysis.traffic import Traffic
@@ -82,13 +82,21 @@ class Job:
         return activity_of(events, matcher.match(rank, matcher.read(rank)), self.overlapping, matcher.clock_error_ns)
 
     def share(self, time_ns: float, periods: Mask) -> float:
-        """Of the wall time of the steps in `periods`, or of the whole run if it has no steps."""
+        """Of the wall time of the steps in `periods`, or of the whole run if it has no steps, without mpiprof's."""
         rows, ledger = self.scope.rows, self.ledger
         if self.has_steps:
-            whole = ledger.total[rows][:, periods].sum(axis=1)
+            whole = ledger.total[rows][:, periods].sum(axis=1) - self._added_by_tracer_ns(periods)
         else:
             whole = (ledger.total - ledger.profiler)[rows].sum(axis=1)
         return round(float(np.clip(time_ns / max(whole.max(initial=0), 1), 0, 1)), 4)
+
+    def _added_by_tracer_ns(self, periods: Mask) -> float:
+        effect, traced = self.scope.tracer_effect, self.scope.traced
+        # Figures from the window alone are all slowed alike.
+        if effect is None or effect.inside_ns < (1 + DISTORTING) * effect.outside_ns or traced[periods].all():
+            return 0
+        steps = self.ledger.steps[self.scope.rows[0], periods & traced].sum()
+        return float(steps * (effect.inside_ns - effect.outside_ns))
 
     def steps_in(self, index: Ints) -> list[tuple[int, int]]:
         """The first and last step of each unbroken stretch of these periods."""

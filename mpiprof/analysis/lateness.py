@@ -16,7 +16,7 @@ from mpiprof.analysis.periods import ENOUGH_PERIODS
 from mpiprof.analysis.spans import Floats, Ints, Mask
 
 STEADY, OCCASIONAL, ROTATING = "steady", "occasional", "rotating"
-SMALLEST_SHARE = 0.05  # of a period; equal cores differ by a few percent
+SMALLEST_SHARE = 0.065  # of a period; equal cores differ by a few percent
 _SMALLEST_SHARE_OF_FEW = 0.2
 _SMALLEST_ROTATING_SHARE = 0.08
 _STALL_NS = 500_000_000  # a delay that needs no repeat to be believed

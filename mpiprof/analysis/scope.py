@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpiprof.analysis.ledger import Ledger
-from mpiprof.analysis.periods import ENOUGH_PERIODS, Periods, StepPeriods
+from mpiprof.analysis.periods import Periods, StepPeriods
 from mpiprof.analysis.report import TracerEffect
 from mpiprof.analysis.spans import Floats, Ints, Mask
 
@@ -59,9 +59,8 @@ def scope_of(ledger: Ledger, periods: Periods, imported: bool, dropped: bool) ->
     inside = traced.any(axis=0)
     effect = _tracer_effect(ledger.steps[rows[0]], typical, measured & inside, measured & ~inside)
     judged = measured & complete
-    distorts = effect is not None and effect.inside_ns > (1 + DISTORTING) * effect.outside_ns
     # A rank that alone runs the tracer is slowed by mpiprof, not by the job.
-    if (inside & ~traced.all(axis=0)).any() or (distorts and (judged & ~inside).sum() >= ENOUGH_PERIODS):
+    if (traced.any(axis=1) != traced.any()).any():
         judged = judged & (~inside | on_gpu)
     detailed = _narrowed(measured, on_gpu if on_gpu.any() else _where_input_shows(ledger, measured, inside))
     return Scope(rows, typical, warm_up, measured, detailed, judged, on_gpu, inside, effect)

@@ -10,7 +10,7 @@ from mpiprof.analysis.crowding import CROWDED, Crowding, crowding_of
 from mpiprof.analysis.job import Job
 from mpiprof.analysis.lateness import OCCASIONAL, ROTATING, SMALLEST_SHARE, STEADY, Delay, spikes, steady_delays
 from mpiprof.analysis.periods import ENOUGH_PERIODS, SlicePeriods
-from mpiprof.analysis.spans import Floats, Ints, Mask
+from mpiprof.analysis.spans import Floats, Ints, Mask, stretches
 
 _MOST_BLOCKS = 24
 _JITTER_NS = 100_000  # a step
@@ -155,7 +155,12 @@ class _Trial:
             return False
         if delay.pattern != ROTATING and crowding.peers_stalled < CROWDED:
             return True
-        return not (high - low <= 0.3 * middle and middle >= 1.5 * _ACCIDENT_NS and delay.late.sum() >= 3)
+        # A scheduler's bad placement lasts a while; it does not come back again and again to one rank.
+        episodes = len(stretches(np.flatnonzero(delay.late[0])))
+        if delay.pattern == OCCASIONAL and episodes >= ENOUGH_PERIODS:
+            return False
+        repeats = episodes if delay.pattern == OCCASIONAL else delay.late.sum()
+        return not (high - low <= 0.3 * middle and middle >= 1.5 * _ACCIDENT_NS and repeats >= 3)
 
     def _by_host(self, delays: list[Delay]) -> list[tuple[Delay, str | None]]:
         """Where most ranks of a host are slow and there are other hosts, the host is at fault."""

@@ -144,10 +144,17 @@ def test_a_rank_that_skips_a_collective_is_named_with_its_last_open_range(tmp_pa
     assert [rank.unfinished_call for rank in report.ranks] == ["MPI_Allreduce", "reading shard", "MPI_Allreduce"]
 
 
+def test_a_job_that_is_stopped_in_mid_step_blames_nobody_for_it(tmp_path):
+    job = training(2, 8)
+    job.event(0, "mpi", "MPI_Allreduce", job.now[0], job.now[0] + 4 * MS, unfinished=True)
+    job.exchange(0, "collective", "MPI_Allreduce", job.now[0], None, comm="world", comm_size=2, seq=8)
+    assert kinds(job.report(tmp_path)) == []
+
+
 def test_in_a_chain_of_blocked_receives_the_rank_at_the_end_is_named(tmp_path):
     job = Simulated(3)
     job.work(2, 50, "setup")
     for rank in (0, 1):
-        job.event(rank, "mpi", "MPI_Recv", rank, 50 * MS, unfinished=True)
+        job.event(rank, "mpi", "MPI_Recv", rank, 500 * MS, unfinished=True)
         job.exchange(rank, "recv", "MPI_Recv", rank, None, comm="world", peer=rank + 1, tag=0, seq=0)
     assert [finding.rank for finding in found(job.report(tmp_path), "never_arrived")] == [2]

@@ -212,3 +212,23 @@ def test_a_rank_that_merely_shares_its_core_with_more_ranks_is_not_named(tmp_pat
         job.counter(rank, counter_names.CPU, 0.33 if rank == 3 else 0.5)
         job.counter(rank, counter_names.CPU_WAIT, 0.67 if rank == 3 else 0.5)
     assert found(job.report(tmp_path)) == []
+
+
+def test_what_a_tracer_adds_to_every_rank_does_not_dilute_a_stragglers_cost(tmp_path):
+    def extra(job, step):
+        job.everyone(20 * (6 <= step <= 15))
+        job.work(1, 9)
+
+    job = training(2, 30, extra)
+    for rank in job.ranks:
+        job.event(rank, "nvtx", TRACER_WINDOW, 100 * MS, 500 * MS, domain=OWN_DOMAIN)
+    assert [(finding.rank, finding.cost_fraction) for finding in found(job.report(tmp_path))] == [(1, 0.45)]
+
+
+@pytest.mark.parametrize(("late_steps", "blamed"), [(range(4, 41, 4), [1]), (range(10, 20), [])])
+def test_on_a_crowded_host_a_delay_that_keeps_returning_is_named_and_one_bad_spell_is_not(tmp_path, late_steps, blamed):
+    job = training(4, 40, lambda job, step: job.work(1, 8 * (step in late_steps)))
+    for rank in job.ranks:
+        job.counter(rank, counter_names.CPU, 0.5)
+        job.counter(rank, counter_names.CPU_WAIT, 0.5)
+    assert [finding.rank for finding in found(job.report(tmp_path))] == blamed

@@ -14,6 +14,8 @@ from mpiprof.analysis.report import Finding
 
 NEVER_ARRIVED = "never_arrived"
 _EXCHANGES_TRIED = 8
+_LEAST_NS = 200_000_000
+_TIMES_THE_USUAL = 3
 
 
 def find(job: Job) -> Iterator[Finding]:
@@ -23,6 +25,12 @@ def find(job: Job) -> Iterator[Finding]:
         return
     sides = pl.concat(stuck).drop_nulls("comm").sort("start_ns")
     blocked = set(sides["rank"])
+    # A job that is stopped in mid-step leaves ranks in a call that would have ended in a moment.
+    last_ns = {facts.info.rank: facts.extent_ns[1] for facts in job.facts if facts.extent_ns}
+    longest_ns = max((last_ns.get(rank, start) - start for rank, start in sides["rank", "start_ns"].rows()), default=0)
+    usual_ns = job.scope.typical[job.scope.judged].max(initial=0) if job.ledger.periods > 1 else 0
+    if longest_ns < max(_LEAST_NS, _TIMES_THE_USUAL * usual_ns):
+        return
     distinct = sides.unique(["role", "comm", "seq", "peer"], keep="first", maintain_order=True)
     # In a chain of blocked ranks the cause is at the end: a rank that is not blocked itself.
     free_first = distinct.sort(pl.col("peer").is_in(list(blocked)).fill_null(False), maintain_order=True)
