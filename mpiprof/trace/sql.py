@@ -48,7 +48,11 @@ def rank_table(manifest: Manifest) -> pl.DataFrame:
 
 def query_frame(run: StoredRun, sql: str) -> pl.DataFrame:
     with _database(run) as database:
-        frame = pl.DataFrame(database.sql(_checked(database, sql)))
+        try:
+            # The projection numbers columns that share a name.
+            frame = pl.DataFrame(database.sql(_checked(database, sql)).project("*"))
+        except pl.exceptions.PolarsError as error:
+            raise MpiprofError(f"the result cannot be a DataFrame: {_first_lines(error)}") from error
     return frame.with_columns(_as_integers(column) for column in frame if column.dtype == pl.Decimal(38, 0))
 
 

@@ -38,7 +38,10 @@ def write_timeline(
 def write_perfetto(excerpt: Excerpt, path: Path, caption: str = "") -> list[str]:
     encoder = TrackEvents()
     with replacing(path) as partial, partial.open("wb") as file:
-        file.write(encoder.opening(caption))
+        file.write(encoder.opening())
+        if caption and excerpt.window:
+            span_ns = [time_ns + excerpt.shift_ns for time_ns in excerpt.window.span_ns]
+            file.write(encoder.banner("Only a part of the run", caption, span_ns))
         for tables in excerpt.each_rank("Writing the timeline"):
             file.writelines(part if isinstance(part, bytes) else part.data for part in encoder.rank(tables))
     return excerpt.notes(path)

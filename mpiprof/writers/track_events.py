@@ -22,7 +22,16 @@ _BATCH = 1 << 15  # Small enough for the processor's cache.
 _PACKET = 1  # in Trace
 _TIMESTAMP, _SEQUENCE, _EVENT, _INTERNED, _FLAGS, _DESCRIPTOR = 8, 10, 11, 12, 13, 60  # in TracePacket
 _STATE_CLEARED = 1
-_CATEGORY, _ANNOTATION, _TYPE, _NAME, _TRACK, _DOUBLE, _FLOW = 3, 4, 9, 10, 11, 44, 47  # in TrackEvent
+_CATEGORY, _ANNOTATION, _TYPE, _NAME, _TRACK, _INLINE_NAME, _DOUBLE, _FLOW = (
+    3,
+    4,
+    9,
+    10,
+    11,
+    23,
+    44,
+    47,
+)  # in TrackEvent
 _BEGIN, _END, _INSTANT, _COUNTER = 1, 2, 3, 4
 _KEY, _BOOL, _INT, _JSON_TEXT, _STRING = 1, 2, 4, 9, 17  # in DebugAnnotation
 _CATEGORIES, _NAMES, _KEYS, _STRINGS = 1, 2, 3, 29  # in InternedData
@@ -40,12 +49,17 @@ class TrackEvents:
         self._last_uuid = 0
         self._sequence = field(_SEQUENCE, 1)
 
-    def opening(self, caption: str) -> bytes:
-        root = self._packet(field(_DESCRIPTOR, field(_UUID, 0) + field(_PROCESS_ORDERING, _EXPLICIT_PROCESSES)))
-        if not caption:
-            return root
-        # A track with no events is shown only if it has a child.
-        return root + self._track(field(_TITLE, caption)) + self._track(field(_PARENT, self._last_uuid))
+    def opening(self) -> bytes:
+        return self._packet(field(_DESCRIPTOR, field(_UUID, 0) + field(_PROCESS_ORDERING, _EXPLICIT_PROCESSES)))
+
+    def banner(self, title: str, text: str, span_ns: Sequence[int]) -> bytes:
+        """A slice outside all ranks. It has a folder, or Perfetto would file it under a name of its own."""
+        tracks = self._track(field(_TITLE, title)) + self._track(field(_PARENT, self._last_uuid), field(_TITLE, title))
+        edges = [field(_TYPE, _BEGIN) + field(_INLINE_NAME, text), field(_TYPE, _END)]
+        return tracks + b"".join(
+            self._packet(field(_TIMESTAMP, max(time_ns, 0)), field(_EVENT, field(_TRACK, self._last_uuid) + edge))
+            for time_ns, edge in zip(span_ns, edges, strict=True)
+        )
 
     def rank(self, tables: RankTables) -> Iterator[bytes | Array]:
         rank = tables.info.rank

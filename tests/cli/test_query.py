@@ -8,6 +8,7 @@ import pytest
 
 import mpiprof
 from mpiprof.cli.main import main
+from mpiprof.errors import MpiprofError
 from mpiprof.trace.tables import Trace
 from tests.rigs.environments import REPO
 from tests.rigs.runs import stored_run
@@ -81,6 +82,9 @@ def test_python_gets_the_same_tables(run):
     assert tables.query("select * from ranks").equals(tables.ranks)
     assert tables.ranks.select("rank", "clock_method", "clock_error_ns").row(2) == (2, "same host", 0)
     assert tables.query("select sum(dur_ns) from events").dtypes == [pl.Int64]
+    assert tables.query("select 1 a, 2 a").rows() == [(1, 2)]
+    with pytest.raises(MpiprofError, match="Conversion"):
+        tables.query("select name::int from events")
     assert tables.query("pivot events on rank using count(*) group by kind").rows() == [("nvtx", 2, 2, 2)]
 
 

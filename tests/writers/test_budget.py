@@ -31,15 +31,17 @@ def run(tmp_path_factory):
 def test_timeline_keeps_the_ranks_and_steps_of_interest_and_says_so(run, tmp_path):
     (warning,) = write_timeline(run, tmp_path / "trace", [6], (30, 31), budget=150)
     assert "only steps 30:34 of ranks 0-1,6" in warning
-    ranks, steps, count = perfetto(
+    ranks, steps, count, banner = perfetto(
         tmp_path / "trace",
         "select name from process where name is not null",
         "select distinct name from slice where category = 'step'",
-        "select count(*) as n from slice",
+        "select count(*) as n from slice where category is not null",
+        "select name from slice where category is null",
     )
     assert [row["name"] for row in ranks] == ["rank 0 (node)", "rank 1 (node)", "rank 6 (node)"]
     assert [row["name"] for row in steps] == [f"step {step}" for step in range(30, 35)]
     assert count == [{"n": 150}]
+    assert banner == [{"name": "This timeline holds only steps 30:34 of ranks 0-1,6"}]
 
 
 def test_with_no_findings_it_keeps_the_tracers_window_on_every_rank(run):

@@ -182,7 +182,7 @@ def test_many_batches_of_tangled_slices_keep_times_arguments_and_arrows(tmp_path
     calls = event("cuda_api", "launch", start, 3, "calls", correlation=number)
     kernels = event("kernel", "kernel", start + 5, random.integers(0, 200, count), "stream", correlation=number)
     labelled = pl.DataFrame(kernels).with_columns(
-        args=pl.when(number % 3 == 0).then(pl.format('{{"dur":{}}}', "dur_ns"))
+        args=pl.when(number % 3 == 0).then(pl.struct(dur="dur_ns").struct.json_encode())
     )
     run = stored_run(tmp_path / "run", [Trace.joined([Trace(pl.DataFrame(calls)), Trace(labelled)])])
     assert write_timeline(run, tmp_path / "trace") == []
