@@ -28,8 +28,13 @@ _TENSORFLOW = (  # in the order of mpiprof_tensorflow
     f"_ZN10tensorflow14TryGetNodeAttrERKNS_9AttrSliceE{_STRING_VIEW}Pb",
     "_ZTVN10tensorflow7NodeDefE",
 )
-_ASYNC = "12ComputeAsyncEPN10tensorflow15OpKernelContextESt8functionIFvvEE"
-_BLOCKING = "7ComputeEPN10tensorflow15OpKernelContextE"
+_BASE_VTABLE = "_ZTVN10tensorflow13AsyncOpKernelE"
+_COMPUTE = "_ZN10tensorflow13AsyncOpKernel7ComputeEPNS_15OpKernelContextE"
+_TRACE_STRING = "_ZNK10tensorflow8OpKernel11TraceStringB5cxx11ERKNS_15OpKernelContextEb"
+_CALLER_OF_COMPUTE_ASYNC = (  # It passes on its last two arguments.
+    "_ZN10tensorflow16ThreadPoolDevice12ComputeAsyncEPNS_13AsyncOpKernelEPNS_15OpKernelContextESt8functionIFvvEE"
+)
+_ASYNC, _BLOCKING = True, False
 _NO_INPUT, _FIRST_INPUT, _ALL_INPUTS = range(3)  # which of them are the rank's contribution
 _KERNELS = (
     ("18HorovodAllreduceOp", _ASYNC, "allreduce", _FIRST_INPUT),
@@ -70,13 +75,17 @@ def hook(probe: Probe, recorder: Any, mpi_ops: Any) -> None:
 def _replace_kernels(recorder: Any, library: Any) -> None:
     """Changes nothing until everything has been found."""
     functions = [_address(library, symbol) for symbol in _TENSORFLOW]
+    compute, trace_string, compute_async = _slot_numbers(library)
+    code = _mapping(_address(library, "horovod_init"))[0]
     found = []
-    for name, method, operation, inputs in _KERNELS:
-        vtable_symbol = f"_ZTVN7horovod10tensorflow{name}E"
-        if operation == "allreduce" or hasattr(library, vtable_symbol):  # The others came with later versions.
-            vtable = _address(library, vtable_symbol)
-            slot = _slot(vtable, _address(library, f"_ZN7horovod10tensorflow{name}{method}"), operation)
-            found.append((vtable, slot, method == _ASYNC, operation, inputs))
+    for name, is_async, operation, inputs in _KERNELS:
+        symbol = f"_ZTVN7horovod10tensorflow{name}E"
+        if operation == "allreduce" or hasattr(library, symbol):  # The others came with later versions.
+            vtable = _address(library, symbol)
+            slot = _slot(vtable, compute_async if is_async else compute)
+            if _slot(vtable, trace_string).value != _address(library, _TRACE_STRING) or (slot.value or 0) not in code:
+                raise _UnknownBuild(f"its {operation} kernel is not where it was expected")
+            found.append((vtable, slot, is_async, operation, inputs))
 
     (ctypes.c_void_p * len(functions)).in_dll(recorder, "mpiprof_tensorflow")[:] = [*functions]
     wrap = recorder.mpiprof_horovod_wrap_kernel
@@ -93,23 +102,34 @@ def _address(library: Any, symbol: str) -> int:
     return ctypes.cast(library[symbol], ctypes.c_void_p).value or 0
 
 
-def _slot(vtable: int, method: int, operation: str) -> ctypes.c_void_p:
-    end = min(_mapping(vtable)[0], vtable + _MOST_SLOTS * _WORD)
-    for slot in map(ctypes.c_void_p.from_address, range(vtable, end, _WORD)):
-        if slot.value == method:
-            return slot
-    raise _UnknownBuild(f"its {operation} kernel is not where it was expected")
+def _slot(vtable: int, number: int) -> ctypes.c_void_p:
+    return ctypes.c_void_p.from_address(vtable + number * _WORD)
 
 
-def _mapping(address: int) -> tuple[int, int]:
-    """The end and the protection of the memory that holds `address`."""
+def _slot_numbers(library: Any) -> tuple[int, int, int]:
+    """Of Compute, TraceString and ComputeAsync. Some builds export no name for the last, so the base class tells."""
+    _address(library, _CALLER_OF_COMPUTE_ASYNC)
+    base = _address(library, _BASE_VTABLE)
+    slots = range(min(_MOST_SLOTS, (_mapping(base)[0].stop - base) // _WORD))
+    methods = [_slot(base, number).value for number in slots]
+    compute, trace_string = _address(library, _COMPUTE), _address(library, _TRACE_STRING)
+    if compute not in methods or trace_string not in methods[:-1]:
+        raise _UnknownBuild("its kernels have other methods")
+    last_named = methods.index(trace_string)
+    if methods[last_named + 1] not in (_address(library, "__cxa_pure_virtual"), None):
+        raise _UnknownBuild("its kernels have more methods")
+    return methods.index(compute), last_named, last_named + 1
+
+
+def _mapping(address: int) -> tuple[range, int]:
+    """The extent and the protection of the memory that holds `address`."""
     with open("/proc/self/maps", "rb") as maps:
         for line in maps:
             span, permissions = line.split()[:2]
             start, end = (int(bound, 16) for bound in span.split(b"-"))
             if start <= address < end:
                 flags = zip((mmap.PROT_READ, mmap.PROT_WRITE, mmap.PROT_EXEC), permissions)
-                return end, sum(flag for flag, letter in flags if letter != ord("-"))
+                return range(start, end), sum(flag for flag, letter in flags if letter != ord("-"))
     raise _UnknownBuild("its kernels are in no known memory")
 
 

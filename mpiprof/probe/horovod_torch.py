@@ -80,7 +80,8 @@ class _Submissions:
     def _begin(self, operation: str, arguments: dict[str, Any]) -> int:
         tensors = arguments.get("tensors") or ([arguments["tensor"]] if "tensor" in arguments else [])
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors) if tensors else _UNSTATED
-        name = (arguments.get("name") or (f"{operation}.noname" if tensors else operation)).encode(errors="replace")
+        # As Horovod names it, but for the number that it gives each tensor without a name.
+        name = (f"{operation}.{arguments.get('name') or 'noname'}" if tensors else operation).encode(errors="replace")
         members = arguments.get("process_set", 0)
         number = getattr(members, "process_set_id", members)
         root = int(arguments.get("root_rank", _UNSTATED))
