@@ -74,10 +74,19 @@ def _read_capture(rank_dir: Path, capture: Capture) -> Trace:
     # The probe records collectives on the host for the whole run, with their sequence numbers.
     trace = replace(trace, exchanges=trace.exchanges.filter(pl.col("kind").is_in(GPU_KINDS)))
     if not capture.fallback and capture.event == "window_closed":
-        return trace  # The recorder has its range.
+        return _since(trace, capture.start_ns)  # The recorder has its range.
     window = {"kind": "nvtx", "name": TRACER_WINDOW, "domain": OWN_DOMAIN, "track": TRACER_WINDOW}
     bounds = {"start_ns": capture.start_ns, "dur_ns": capture.end_ns - capture.start_ns}
     return Trace.joined([trace, Trace(pl.DataFrame([window | bounds]))])
+
+
+def _since(trace: Trace, start_ns: int) -> Trace:
+    """Kineto's file may reach back into the warm-up. GPU work goes with its launch."""
+    launched = pl.col("start_ns").min().over("correlation")
+    began = pl.when(pl.col("correlation").is_null()).then("start_ns").otherwise(launched)
+    events = trace.events.filter(began >= start_ns)
+    exchanges = trace.exchanges.join(events, on=["track", "start_ns"], how="semi")
+    return replace(trace, events=events, exchanges=exchanges)
 
 
 def _on_host_clock(source: Source, capture: Capture) -> Trace:

@@ -50,7 +50,8 @@ class Probe:
     def record_input(self, owner: Any, method: str, is_real: Callable[[], bool], gives_batch: bool = True) -> None:
         """Records the time that the loop's thread spends in `method`. `is_real` is false while a graph is traced."""
         original, process, steps = getattr(owner, method), self.process, self.steps
-        fetching, fetched, exhausted = map(self.guarded, (steps.fetching, steps.fetched, steps.pause))
+        fetching, fetched = self.guarded(steps.fetching), self.guarded(steps.fetched)
+        exhausted = self.guarded(steps.pause)
 
         def fetch(*args: Any, **kwargs: Any) -> Any:
             if not is_real() or process.is_worker or self._is_fetching or get_ident() != steps.thread:

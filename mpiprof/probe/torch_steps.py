@@ -105,6 +105,8 @@ class _Loop:
         """A global hook makes compiled modules warn and recompile. So each step begins as the last one ends."""
         if not self._uses_compiler:
             self._uses_compiler = True
+            if "torch" in self._probe.tracers:
+                self._probe.tracers["torch"].needs_rest = True
             self._stop_waiting()
             hooks.observe(self._torch.nn.Module, "eval", self._outside_graphs(self._validation_begins))
             hooks.observe(self._torch.optim.Optimizer, "zero_grad", self._outside_graphs(lambda *_: self._work()))

@@ -17,13 +17,15 @@ if TYPE_CHECKING:
 
     from .probe import Probe
 
+_SUFFIX = ".pt.trace.json"
 _GPU_WAIT_SECONDS = 5
 
 
 def install(probe: Probe) -> None:
     def imported(torch: Any) -> None:
-        probe.tracers["torch"] = _Kineto(torch)
-        _ScriptCaptures(probe, torch).share()
+        scopes = _Scopes(torch)
+        probe.tracers["torch"] = _Kineto(torch, scopes)
+        _ScriptCaptures(probe, torch, scopes).share()
         if torch.backends.cuda.is_built() and host_has_gpu():
             # A profiler starts CUDA. It must wait until the script has, with its own settings.
             offer = probe.process.guarded("tracer", lambda: probe.offer_tracer("torch"))
@@ -34,17 +36,41 @@ def install(probe: Probe) -> None:
     probe.when_imported("torch", "tracer", imported)
 
 
-class _Kineto(Tracer):
-    name = "torch"
+class _Scopes:
+    """The `record_function` blocks that were entered under the profiler that now runs."""
 
     def __init__(self, torch: Any) -> None:
-        self._torch = torch
-        self._scopes: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._scope_type = torch.autograd.profiler.record_function
-        self._enter_scope = self._scope_type.__enter__
+        self._entered: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._type = torch.autograd.profiler.record_function
+        self._enter, self._exit = self._type.__enter__, self._type.__exit__
+
+    def follow(self) -> None:
+        if self._type.__enter__ is self._enter:
+            hooks.observe(self._type, "__enter__", after=self._entered.add)
+
+    def end(self) -> None:
+        self._type.__enter__ = self._enter
+        for scope in list(self._entered):
+            if getattr(scope, "record", None) is not None and scope.run_callbacks_on_exit:
+                self._exit(scope, None, None, None)  # Its own exit, before or after, ends it only once.
+        self._entered.clear()
+
+
+class _Kineto(Tracer):
+    """A scope that opens under one profiler and closes under the next writes into freed memory, and crashes the job.
+
+    So it is restarted as seldom as can be, Python's scopes are ended with it, and compiled code, whose scopes are in
+    C++, gets a step's rest.
+    """
+
+    name = "torch"
+    goes_on = True
+
+    def __init__(self, torch: Any, scopes: _Scopes) -> None:
+        self._torch, self._scopes = torch, scopes
 
     def start(self, stem: str) -> None:
-        torch, self._path = self._torch, stem + ".pt.trace.json"
+        torch, self._path = self._torch, stem + _SUFFIX
         self._on_gpu = torch.cuda.is_initialized()
         kinds = torch.profiler.ProfilerActivity
         try:
@@ -57,12 +83,14 @@ class _Kineto(Tracer):
             activities=[kinds.CPU, kinds.CUDA] if self._on_gpu else [kinds.CPU], experimental_config=config
         )
         self._profile.start()
-        hooks.observe(self._scope_type, "__enter__", after=self._scopes.add)
+        self._scopes.follow()
+
+    def go_on(self, stem: str) -> None:
+        self._path = stem + _SUFFIX
 
     def stop(self, keep: bool) -> dict[str, object]:
         torch = self._torch
-        self._scope_type.__enter__ = self._enter_scope
-        self._end_scopes()
+        self._scopes.end()
         if self._on_gpu:
             self._wait_for_gpu()
         if self.any_thread:
@@ -80,13 +108,6 @@ class _Kineto(Tracer):
     def forked(self) -> None:
         self._torch.autograd._enable_record_function(False)  # Or a DataLoader's worker collects events for ever.
 
-    def _end_scopes(self) -> None:
-        """A `record_function` that ends under a later profiler writes into this one's freed memory."""
-        for scope in list(self._scopes):
-            if getattr(scope, "record", None) is not None and scope.run_callbacks_on_exit:
-                scope.__exit__(None, None, None)  # Its own, later exit then does nothing.
-        self._scopes.clear()
-
     def _wait_for_gpu(self) -> None:
         """The profiler would wait without limit, even for a collective that the other ranks never join."""
         stream, deadline = self._torch.cuda.current_stream(), time.monotonic() + _GPU_WAIT_SECONDS
@@ -97,8 +118,8 @@ class _Kineto(Tracer):
 
 
 class _ScriptCaptures:
-    def __init__(self, probe: Probe, torch: Any) -> None:
-        self._probe, self._torch, self._windows = probe, torch, probe.windows
+    def __init__(self, probe: Probe, torch: Any, scopes: _Scopes) -> None:
+        self._probe, self._torch, self._windows, self._scopes = probe, torch, probe.windows, scopes
         self._start_ns = self._end_ns = self._saved = 0
 
     def share(self) -> None:
@@ -119,6 +140,8 @@ class _ScriptCaptures:
         if self._windows.is_switching_here() or not getattr(profile, "enabled", True):
             return
         self._windows.script_starts()
+        if isinstance(profile, self._torch.autograd.profiler.profile):
+            self._scopes.follow()
         self._start_ns = time.monotonic_ns()
         activities: set[Any] = getattr(profile, "kineto_activities", set())
         kinds = self._torch.profiler.ProfilerActivity
@@ -130,6 +153,7 @@ class _ScriptCaptures:
     def _stopped(self, profile: Any, *_: Any, **__: Any) -> None:
         if not self._windows.is_switching_here() and getattr(profile, "enabled", True):
             self._end_ns = time.monotonic_ns()
+            self._scopes.end()
             self._windows.script_stops()
 
     def _exported(self, _: Any, path: Any, *__: Any, **___: Any) -> None:
@@ -137,7 +161,7 @@ class _ScriptCaptures:
         if self._windows.is_switching_here() or not os.path.isfile(path) or not process.could_claim():
             return
         self._saved += 1
-        name = os.path.join("traces", f"script.{os.getpid()}.{self._saved}.pt.trace.json")
+        name = os.path.join("traces", f"script.{os.getpid()}.{self._saved}{_SUFFIX}")
         os.makedirs(os.path.join(process.rank_dir, "traces"), exist_ok=True)
         shutil.copyfile(path, os.path.join(process.rank_dir, name))
         times = {"start_ns": self._start_ns, "end_ns": self._end_ns, **_wall_clock()}

@@ -15,9 +15,14 @@ NVIDIA_TOOLS = ("nvprof", "nsys", "ncu")
 class Tracer:
     name = ""  # as --tracer has it
     any_thread = True  # whether it can be stopped by a thread that did not start it
+    goes_on = False  # whether the fallback becomes the next window, with no stop between them
+    needs_rest = False  # whether a step must begin between a stop and the next start
 
     def start(self, stem: str) -> None:
         """`stem` is the path of the file to be, less its suffix."""
+
+    def go_on(self, stem: str) -> None:
+        """Takes the place of `stop` and `start`, if `goes_on`."""
 
     def stop(self, keep: bool) -> dict[str, object]:
         """Returns what gather must know of the saved trace: `file`, and perhaps `anchors_ns`."""
@@ -34,11 +39,15 @@ class Tracer:
 class NvidiaTool(Tracer):
     """nsys and ncu follow the window's NVTX range. nvprof has to be told."""
 
+    goes_on = True  # nsys writes a report for each range.
+
     def __init__(self, name: str) -> None:
         self.name = name
 
     def start(self, stem: str) -> None:
         self._tell_nvprof("cuProfilerStart")
+
+    go_on = start
 
     def stop(self, keep: bool) -> dict[str, object]:
         self._tell_nvprof("cuProfilerStop")

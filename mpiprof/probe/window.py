@@ -28,6 +28,18 @@ class Window:
         self.start_ns = self._progress_ns = monotonic_ns()
         self.steps = self._longest_step_ns = 0
         self._thread = get_ident()
+        self._as_fallback: tuple[Request, int] | None = None
+
+    def take_on(self, request: Request) -> None:
+        """The fallback becomes the window for `request`."""
+        self._as_fallback = self.request, self.start_ns
+        self.request, self.is_fallback, self.steps = request, False, 0
+        self.start_ns = self._progress_ns = monotonic_ns()
+
+    def settle(self) -> None:
+        """If the steps that it was taken on for never came, it is the fallback after all."""
+        if self._as_fallback and self.request.first and not self.steps:
+            (self.request, self.start_ns), self.is_fallback = self._as_fallback, True
 
     def count_step(self) -> None:
         now = monotonic_ns()

@@ -47,6 +47,7 @@ class Windows:
         self._wants_fallback = self._choice != "ncu" and not (self.under_nvidia_tool and process.settings["steps"])
         self._open: Window | None = None
         self._script_is_tracing = self._is_over = False
+        self._has_rested = True  # whether a step has begun since the last stop
         self._switching_thread: int | None = None
         self._lock = _thread.RLock()
         self._flag = os.path.join(process.rank_dir, "window.open")
@@ -99,6 +100,7 @@ class Windows:
         window = self._open
         if window is not None:
             window.count_step()
+        self._has_rested = True
         return took_time
 
     def switches_after(self, count: int) -> bool:
@@ -176,20 +178,27 @@ class Windows:
                 return False
             if window and (not window.is_fallback or request is self._fallback):
                 return False
+            if tracer.needs_rest and not window and not self._has_rested:
+                return False
             request.parts += 1
-            if window and self.under_nvidia_tool:  # It may take only one range, so this one goes on.
-                window.request, window.is_fallback = request, False
-                tracer.start("")
+            if window and window.tracer is tracer and tracer.goes_on:
+                window.take_on(request)
+                if window.range_id is None:
+                    window.range_id = self._ranges.start(TRACER_WINDOW)
+                tracer.go_on(self._stem(request))
                 return False
             self._close(keep_fallback)
             return bool(self._process.guarded("tracer", self._switch_on)(request, tracer))
 
+    def _stem(self, request: Request) -> str:
+        return os.path.join(self._process.rank_dir, "traces", f"{request.name}.{os.getpid()}.{request.parts}")
+
     def _switch_on(self, request: Request, tracer: Tracer) -> bool:
-        began_ns, directory = monotonic_ns(), os.path.join(self._process.rank_dir, "traces")
-        os.makedirs(directory, exist_ok=True)
+        began_ns, stem = monotonic_ns(), self._stem(request)
+        os.makedirs(os.path.dirname(stem), exist_ok=True)
         self._switching_thread = _thread.get_ident()
         try:
-            tracer.start(os.path.join(directory, f"{request.name}.{os.getpid()}.{request.parts}"))
+            tracer.start(stem)
         finally:
             self._switching_thread = None
         is_fallback = request is self._fallback
@@ -213,6 +222,8 @@ class Windows:
             if window is None:
                 return False
             end_ns, self._switching_thread = monotonic_ns(), _thread.get_ident()
+            window.settle()
+            self._has_rested = False
             if window.range_id is not None:
                 self._ranges.end(window.range_id)
             overhead = self._ranges.start(OWN_TIME)

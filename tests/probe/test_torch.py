@@ -17,7 +17,7 @@ ALL_STEPS = list(range(1, 11))
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 
-@pytest.fixture(scope="module", params=[("mpiexec", "profile"), ("mpiexec", "compile")], ids="-".join)
+@pytest.fixture(scope="module", params=[("mpiexec", "profile"), ("torchrun", "compile")], ids="-".join)
 def job(request, tmp_path_factory):
     launcher, option = request.param
     directory = tmp_path_factory.mktemp("ddp")

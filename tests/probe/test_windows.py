@@ -4,11 +4,11 @@ import time
 
 import pytest
 
-from mpiprof.probe import windows
+from mpiprof.probe import window
 from mpiprof.probe.probe import Probe
 from mpiprof.probe.steps import EXPLICIT, REPEATS
 from mpiprof.probe.tracer import Tracer
-from mpiprof.probe.windows import Request
+from mpiprof.probe.window import Request
 from mpiprof.trace import raw
 from mpiprof.trace.tables import TRACER_WINDOW
 from tests.probe.rig import Rank, probed, stand_in_driver
@@ -87,6 +87,26 @@ def test_only_the_chosen_tracer_runs(tmp_path, tracer):
     assert job.rank.logged("window_opened") == []
 
 
+@pytest.mark.parametrize(("steps", "name", "seen"), [(2, "start", [1, 2]), (4, "steps_3-12", [1, 2, 3, 4])])
+def test_a_tracer_that_goes_on_is_started_once(tmp_path, monkeypatch, steps, name, seen):
+    monkeypatch.setattr(Job, "goes_on", True)
+    job = Job(tmp_path)
+    for _ in range(steps):
+        job.train(1)
+        job.probe.steps.fetching()
+    assert job.end() == [seen]
+    assert [line["name"] for line in job.rank.logged("window_closed")] == [name]
+
+
+def test_a_tracer_that_needs_rest_is_not_restarted_within_a_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(Job, "goes_on", True)
+    monkeypatch.setattr(Job, "needs_rest", True)
+    job = Job(tmp_path, steps=[1, 2])
+    job.probe.windows.request(Request("next", first=3, last=5))
+    job.train(6)
+    assert job.end() == [[1, 2], [4, 5]]
+
+
 def test_further_windows_open_by_step_and_by_time(tmp_path):
     job = Job(tmp_path, steps=[1, 1])
     job.probe.windows.request(Request("later", first=4, last=5))
@@ -111,7 +131,7 @@ def test_a_stop_or_a_failure_saves_the_window_with_no_help_from_the_scripts_thre
 
 
 def test_a_window_is_bounded_when_steps_never_come(tmp_path, monkeypatch):
-    monkeypatch.setattr(windows, "FALLBACK_SECONDS", 0)
+    monkeypatch.setattr(window, "FALLBACK_IDLE_SECONDS", 0)
     job = Job(tmp_path)
     job.wait_until_closed()
     assert job.saved == [[]]

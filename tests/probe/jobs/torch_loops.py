@@ -28,10 +28,18 @@ class Slow(torch.utils.data.Dataset):
 
 torch.manual_seed(0)
 network = torch.nn.Linear(4, 3)
-if "compile" in options:
-    network = torch.compile(network, backend="eager", fullgraph=True)
 model = torch.nn.parallel.DistributedDataParallel(network)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+def train(x):
+    optimizer.zero_grad()
+    model(x).sum().backward()
+    optimizer.step()
+
+
+if "compile" in options:
+    train = torch.compile(train, backend="eager")
 own = torch.profiler.profile() if "profile" in options else None
 step = 0
 for _ in range(2):
@@ -41,9 +49,7 @@ for _ in range(2):
             step += 1
             if own and step == 7:
                 own.start()
-            optimizer.zero_grad()
-            model(x).sum().backward()
-            optimizer.step()
+            train(x)
             if own and step == 7:
                 own.stop()
                 own.export_chrome_trace(f"{directory}/own{rank}.json")
