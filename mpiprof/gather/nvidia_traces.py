@@ -13,15 +13,13 @@ import polars as pl
 import psutil
 
 from mpiprof.errors import MpiprofError
-from mpiprof.gather.nvidia_warnings import gpu_warnings, tool_warnings
+from mpiprof.gather.nvidia_warnings import tool_warnings
 from mpiprof.rank import nvidia_tools
 from mpiprof.rank.tracers import ToolState
 from mpiprof.readers import ncu_table, nsys, nsys_report, nvprof
 from mpiprof.readers.source import NO_GPU_EVENTS, Source
 from mpiprof.trace import raw
 from mpiprof.trace.tables import GPU_KINDS, OWN_DOMAIN, TRACER_WINDOW, Trace
-
-__all__ = ["gpu_warnings", "read"]
 
 _RECORDERS_KINDS = ("nvtx", "mpi", "step")
 _CLOCK_MARK = "clock"  # see recorder/probe_api.c
@@ -38,6 +36,9 @@ def read(rank_dir: Path) -> Trace:
         return Trace()
     if not _is_running(tool.outside_pid, rank_dir):
         _await_report(tool, rank_dir)
+        nvidia_tools.finish_files(rank_dir, tool.tool, _program(tool))
+    elif tool.tool == "nsys":
+        _await_closed_windows(tool, rank_dir)
         nvidia_tools.finish_files(rank_dir, tool.tool, _program(tool))
     opened = raw.probe_notes(rank_dir, "window_opened")
     files = _files(rank_dir)
@@ -81,6 +82,15 @@ def _await_report(tool: ToolState, rank_dir: Path) -> None:
     deadline = time.monotonic() + _REPORT_S
     while _is_running(tool.pid, rank_dir) and time.monotonic() < deadline:
         time.sleep(0.05)
+
+
+def _await_closed_windows(tool: ToolState, rank_dir: Path) -> None:
+    """In a running job, nsys writes a window's report some time after the window."""
+    deadline, closed = time.monotonic() + _REPORT_S, len(raw.probe_notes(rank_dir, "window_closed"))
+    while _is_running(tool.pid, rank_dir) and time.monotonic() < deadline:
+        if sum(path.suffix != ".sqlite" for path in rank_dir.glob("timeline.*")) >= closed:
+            return
+        time.sleep(0.1)
 
 
 def _timeline(path: Path, state: raw.RankState, needs_window: bool) -> Trace:

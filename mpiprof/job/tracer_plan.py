@@ -17,12 +17,6 @@ from mpiprof.rank.tracers import runs_python
 from mpiprof.trace.selection import format_ranks
 
 _METRICS_STEPS = (3, 3)
-_USE_NSYS = "Use --tracer nsys; `mpiprof export --format nvvp` still gives a file for nvvp."
-_SOURCES = {
-    "nsys": "Install Nsight Systems, or load your cluster's CUDA module.",
-    "ncu": "Install Nsight Compute, or load your cluster's CUDA module.",
-    "nvprof": f"It came with CUDA up to 12.9, and is gone from 13. {_USE_NSYS}",
-}
 _SET_BY = {"NSYS_PROFILING_SESSION_ID": "nsys", "NVPROF_ID": "nvprof", "NV_COMPUTE_PROFILER_PERFWORKS_DIR": "ncu"}
 
 
@@ -43,7 +37,7 @@ def settle_tracer(settings: Settings, size: int) -> tuple[Settings, list[str]]:
             "Start mpiprof inside it, as in `srun apptainer exec IMAGE mpiprof ...`.",
         )
     if nvidia_tools.find_tool(tool, environment) is None:
-        raise MpiprofError(f"there is no {tool} on PATH or in CUDA_HOME.", _SOURCES[tool])
+        raise MpiprofError(f"there is no {tool} on PATH or in CUDA_HOME.", nvidia_tools.SOURCES[tool])
     warnings = [] if found or tool == "nsys" else [f"This host has no GPU, so {tool} will record nothing here."]
     has_probe = runs_python(settings.command)
     if counts:
@@ -96,7 +90,7 @@ def _tool_for_metrics(tracer: str, found: list[gpus.Gpu], environment: Mapping[s
 
 def _check_fit(settings: Settings, found: list[gpus.Gpu], counts: bool) -> None:
     tool = settings.tracer
-    instead = "Use --tracer nvprof." if tool != "nvprof" else "Use --tracer ncu." if counts else _USE_NSYS
+    instead = "Use --tracer nvprof." if tool != "nvprof" else "Use --tracer ncu." if counts else nvidia_tools.USE_NSYS
     if reason := gpus.why_not(tool, found, counts):
         raise MpiprofError(reason, instead)
     cuda = min(packages.cuda_versions(settings.command), default=0)

@@ -25,6 +25,12 @@ START_SECONDS = 30  # the window of a program whose steps cannot be followed
 KERNELS_IN_WINDOW, KERNELS_FROM_START = 2000, 100  # the most that ncu replays
 # Any name without "nccl" in it. POSIX's expressions, which a tool may use, have no look-ahead.
 NOT_NCCL = "^([^n]|n(n|cn|ccn)*([^nc]|c[^nc]|cc[^nl]))*(n(n|cn|ccn)*(c|cc)?)?$"
+USE_NSYS = "Use --tracer nsys; `mpiprof export --format nvvp` still gives a file for nvvp."
+SOURCES = {
+    "nsys": "Install Nsight Systems, or load your cluster's CUDA module.",
+    "ncu": "Install Nsight Compute, or load your cluster's CUDA module.",
+    "nvprof": f"It came with CUDA up to 12.9, and is gone from 13. {USE_NSYS}",
+}
 COUNTER_REMEDY = (
     "Run as root, give a container CAP_SYS_ADMIN, or have the driver loaded with "
     "`options nvidia NVreg_RestrictProfilingToAdminUsers=0`."
