@@ -8,89 +8,16 @@ import numpy as np
 import polars as pl
 
 from mpiprof.analysis import names
+from mpiprof.analysis.events import Events
 from mpiprof.analysis.matching import NEVER, Sides, ints
 from mpiprof.analysis.spans import Ints, Mask, Spans
-from mpiprof.trace.store import StoredRun
-from mpiprof.trace.tables import GARBAGE_COLLECTION, GPU_KINDS, INPUT, OWN_DOMAIN, OWN_TIME, TRACER_WINDOW
+from mpiprof.trace.tables import INPUT
 
 _SPIN_GAP_NS = 20_000  # polls this close leave no room for work between them
 _NAP_GAP_NS = 2_000_000  # nor do these, if they go on until one succeeds
-_PROBES_BEFORE_A_RECEIVE = 2  # a run that failed, and the one that found it
 _BACKGROUND_KINDS = ("op", "horovod")
 # What stays the same when a background exchange comes round again in the next step.
 _RECURRENCE = pl.col("comm").hash(1) ^ pl.col("name").hash(2) ^ pl.col("bytes").hash(3)
-
-
-class Events:
-    """One rank's events, with the columns that every analysis needs as arrays."""
-
-    def __init__(self, run: StoredRun, rank: int) -> None:
-        kind, name = pl.col("kind"), pl.col("name")
-        own = (kind == "nvtx") & pl.col("domain").eq_missing(OWN_DOMAIN)
-        label = (
-            pl.when(own)
-            .then(name.replace_strict(_OWN_LABELS, default=_CODES["own"], return_dtype=pl.Int8))
-            .otherwise(kind.replace_strict(_CODES, default=-1, return_dtype=pl.Int8))
-        )
-        self.table = (
-            run.scan("events", [rank])
-            .filter(pl.col("start_ns").is_not_null())
-            .select(
-                pl.col("kind", "name", "track").fill_null(""),
-                pl.col("dur_ns").fill_null(0).clip(0),
-                pl.col("count").fill_null(1),
-                pl.col("unfinished").fill_null(False),
-                *("start_ns", "bytes", "step", "thread", "busy_ns", "device"),
-                label=label,
-            )
-            .collect()
-        )
-        self.start = ints(self.table["start_ns"])
-        self.end = self.start + ints(self.table["dur_ns"])
-        self._label = self.table["label"].to_numpy()
-        self._columns: dict[str, Ints] = {}
-
-    def rows(self, *labels: str) -> Ints:
-        """Of the given kinds. mpiprof's own ranges go by their names, and are not among `nvtx`."""
-        return np.flatnonzero(np.logical_or.reduce([self._label == _CODES[label] for label in labels]))
-
-    def named(self, rows: Ints, pattern: str) -> Mask:
-        if not len(rows):
-            return np.zeros(0, bool)
-        return self.table["name"].gather(rows).str.contains(pattern).to_numpy()
-
-    def column(self, name: str, rows: Ints) -> Ints:
-        if name not in self._columns:
-            self._columns[name] = ints(self.table[name])
-        return self._columns[name][rows]
-
-    def spans(self, rows: Ints) -> Spans:
-        return Spans.of(self.start[rows], self.end[rows])
-
-    def on_steps_thread(self, rows: Ints) -> Mask:
-        """True as well where either thread is not known."""
-        steps, threads = self.column("thread", self.rows("step")[:1]), self.column("thread", rows)
-        if not len(steps) or steps[0] == NEVER:
-            return np.ones(len(rows), bool)
-        same: Mask = (threads == steps[0]) | (threads == NEVER)
-        return same
-
-
-_LABELS = (
-    "step",
-    "nvtx",
-    "mpi",
-    "op",
-    "horovod",
-    *GPU_KINDS,
-    "own",
-    OWN_TIME,
-    TRACER_WINDOW,
-    INPUT,
-    GARBAGE_COLLECTION,
-)
-_CODES = {label: code for code, label in enumerate(_LABELS)}
-_OWN_LABELS = {name: _CODES[name] for name in (OWN_TIME, TRACER_WINDOW, INPUT, GARBAGE_COLLECTION)}
 
 
 @dataclass(frozen=True)
@@ -202,23 +129,26 @@ def _time_in_calls(events: Events, calls: Ints) -> tuple[Spans, Mask]:
     start, end = events.start[calls], events.end[calls]
     count, busy = events.column("count", calls), events.column("busy_ns", calls)
     is_run = (count > 1) & (busy != NEVER)
-    spun = is_run.copy()
-    if is_run.any():
-        name = events.table["name"].gather(calls)
-        succeeded = name.eq_missing(name.shift(-1)).to_numpy() & (count > 2)
-        gap = (end - start - np.where(is_run, busy, 0)) // np.maximum(count - 1, 1)
-        spun &= (gap <= _SPIN_GAP_NS) | (succeeded & (gap <= _NAP_GAP_NS))
-        # A run of polls with work between them counts only for the time inside the polls.
-        start = np.where(is_run & ~spun, end - busy, start)
-    return Spans.of(start, end), np.where(is_run, spun, events.named(calls, names.MPI_PROBE))
+    pause = np.append(start[1:] - end[:-1], 0)
+    leads = events.named(calls, names.MPI_POLL_OR_PROBE)
+    if not leads.any():
+        return Spans.of(start, end), leads
+    name = events.table["name"].gather(calls)
+    succeeded = name.eq_missing(name.shift(-1)).to_numpy() & (count > 2)
+    gap = (end - start - np.where(is_run, busy, 0)) // np.maximum(count - 1, 1)
+    spun = is_run & ((gap <= _SPIN_GAP_NS) | (succeeded & (gap <= _NAP_GAP_NS)))
+    found = ~is_run & events.named(calls, names.MPI_PROBE)
+    leads &= np.where(spun | found, pause <= 5 * _NAP_GAP_NS, ~is_run & (pause <= 5 * _SPIN_GAP_NS))
+    # A run of polls with work between them counts only for the time inside the polls.
+    return Spans.of(np.where(is_run & ~spun, end - busy, start), end), leads
 
 
 def _with_leading_polls(begin: Ints, call_starts: Ints, leads: Mask) -> Ints:
     """A receive that follows a probe, or a loop of tests, did its waiting there."""
-    for _ in range(_PROBES_BEFORE_A_RECEIVE if leads.any() else 0):
-        previous = np.searchsorted(call_starts, begin) - 1
-        begin = np.where((previous >= 0) & leads[previous], call_starts[previous], begin)
-    return begin
+    is_first = np.append(True, ~leads[:-1])
+    first = np.maximum.accumulate(np.where(is_first, np.arange(len(leads)), 0))
+    call = np.minimum(np.searchsorted(call_starts, begin), len(leads) - 1)
+    return np.where(call_starts[call] == begin, call_starts[first[call]], begin)
 
 
 def _one_at_a_time(start: Ints, end: Ints, awaited: Ints) -> Waits:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,11 @@ from mpiprof.analysis import names, wording
 from mpiprof.analysis.crowding import Crowding
 from mpiprof.analysis.culprit_ranges import Place, places_of
 from mpiprof.analysis.job import Job
-from mpiprof.analysis.resources import Counter, Resources, weighted_mean
-from mpiprof.analysis.spans import Floats, Mask, Spans
+from mpiprof.analysis.peer_counters import PeerCounters
+from mpiprof.analysis.spans import Floats, Mask
 from mpiprof.trace import counter_names
 from mpiprof.trace.tables import GARBAGE_COLLECTION
 
-_SAMPLE_NS = 100_000_000
 _MOST = 0.5  # of the delay
 _IO_BYTES_A_SECOND = 5e6  # of delay; logging and the like stay far below it
 
@@ -37,7 +35,7 @@ class Suspect:
         self.job, self.row, self.peers, self.late = job, row, peers, late
         self.excess_ns, self.crowding = excess_ns, crowding
         self.places = places_of(job, row, peers, late, excess_ns / late.sum())
-        self._resources = {rank: Resources(job.run, int(job.ledger.ranks[rank])) for rank in (row, *peers)}
+        self._counters = PeerCounters(job, row, peers, late)
 
     def cause(self) -> Cause:
         """The first that the evidence supports. A starved rank is slow in every range, so that comes before names."""
@@ -64,7 +62,8 @@ class Suspect:
         )
 
     def _throttle(self) -> Cause | None:
-        (here, bits), elsewhere = self._throttled(self.row), np.median([self._throttled(p)[0] for p in self.peers])
+        here, bits = self._counters.throttled(self.row)
+        elsewhere = np.median([self._counters.throttled(peer)[0] for peer in self.peers])
         on_host = any(place.kind in ("nvtx", "own") and _is_input(place) for place in self.places.ranges)
         if here - elsewhere < _MOST or on_host:
             return None
@@ -84,9 +83,9 @@ class Suspect:
         return Cause("input", f"The time goes to input: {self._takes(place)}.", self._place_evidence(place))
 
     def _io(self) -> Cause | None:
-        written, read = (self._extra(name) for name in (counter_names.WRITTEN, counter_names.READ))
-        written = max(written, self._extra(counter_names.DISK_WRITTEN))
-        blocked_ns = self._extra(counter_names.IO_WAIT) * 1e9
+        written, read = (self._counters.extra(name) for name in (counter_names.WRITTEN, counter_names.READ))
+        written = max(written, self._counters.extra(counter_names.DISK_WRITTEN))
+        blocked_ns = self._counters.extra(counter_names.IO_WAIT) * 1e9
         place, steps = self._place(), self.job.ledger.steps[self.row, self.late].sum()
         moved = max(written, read) >= _IO_BYTES_A_SECOND * self.excess_ns / 1e9
         if not (moved or blocked_ns >= 0.3 * self.excess_ns or (place and re.search(names.IO_RANGE, place.name))):
@@ -101,7 +100,7 @@ class Suspect:
         return Cause("io", reason, {name: round(value) for name, value in extra.items() if value > 0})
 
     def _compute(self) -> Cause | None:
-        place, on_cpu = self._place(), self._extra_running_ns()
+        place, on_cpu = self._place(), self._counters.extra_running_ns()
         on_gpu = self.places.kernels_ns * self.late.sum() >= _MOST * self.excess_ns
         # Without counters an op is taken for work. A range named for work may well be a wait for the GPU.
         working = (place is not None and place.kind == "op") if on_cpu is None else on_cpu >= _MOST * self.excess_ns
@@ -113,7 +112,7 @@ class Suspect:
     def _unexplained(self) -> str:
         if place := self._place():
             return f"The cause is not known, but {self._takes(place)}."
-        asleep = " It is not running for most of that time." if self._extra_running_ns() is not None else ""
+        asleep = " It is not running for most of that time." if self._counters.extra_running_ns() is not None else ""
         return f"The time goes to no range or op that mpiprof can see.{asleep}"
 
     def _place(self) -> Place | None:
@@ -137,54 +136,6 @@ class Suspect:
 
     def _sums(self, part: Floats) -> tuple[float, float]:
         return float(part[self.row, self.late].sum()), float(np.median(part[self.peers][:, self.late].sum(axis=1)))
-
-    @cached_property
-    def _sampled(self) -> Mask:
-        """A sample is longer than a short step. So counters are read over all judged periods and not only the late
-        ones, but for those so close to mpiprof's own time that they may share a sample with it."""
-        ledger, judged = self.job.ledger, self.job.scope.judged
-        starts, stops = ledger.start[self.row], ledger.stop[self.row]
-        disturbed = (ledger.profiler > _SAMPLE_NS / 100).any(axis=0)
-        calm = Spans.of(starts[disturbed] - _SAMPLE_NS, stops[disturbed] + _SAMPLE_NS).within(starts, stops) == 0
-        return judged & calm if 2 * (self.late & calm).sum() >= self.late.sum() else judged
-
-    def _whole_ns(self, row: int) -> float:
-        return float(self.job.ledger.length[row, self.job.scope.judged].sum())
-
-    def _extra(self, counter: str) -> float:
-        """How much more of what a rate counts it had than its peers."""
-        ledger, sampled = self.job.ledger, self._sampled
-
-        def amount(row: int) -> float:
-            rates = self._resources[row].mean_over(counter, ledger.start[row, sampled], ledger.stop[row, sampled])
-            return (weighted_mean(rates, ledger.length[row, sampled]) or 0) * self._whole_ns(row) / 1e9
-
-        return amount(self.row) - float(np.median([amount(peer) for peer in self.peers]))
-
-    def _extra_running_ns(self) -> float | None:
-        """How much longer than its peers it was on a core, or in the queue for one, outside MPI."""
-        ledger, sampled, rows = self.job.ledger, self._sampled, [self.row, *self.peers]
-        running = np.zeros(len(rows))
-        for index, row in enumerate(rows):
-            rates = ledger.cpu[row, sampled] + np.nan_to_num(ledger.cpu_wait[row, sampled])
-            if (rate := weighted_mean(rates, ledger.length[row, sampled])) is None:
-                return None
-            running[index] = rate * self._whole_ns(row)
-        in_mpi = ledger.in_mpi[rows][:, self.job.scope.judged].sum(axis=1)
-        # A rank that waits in MPI nearly always spins, which is no work.
-        spins = (running[1:] >= 0.8 * in_mpi[1:]).all()
-        working = running - in_mpi * spins
-        return float(working[0] - np.median(working[1:]))
-
-    def _throttled(self, row: int) -> tuple[float, int]:
-        """The share of the late time in which its GPU was throttled, and the bits that say why."""
-        ledger, worst = self.job.ledger, (0.0, 0)
-        starts, stops = ledger.start[row, self.late], ledger.stop[row, self.late]
-        for counter in self._resources[row].of_each_gpu(counter_names.GPU_THROTTLE).values():
-            bits = counter.values.astype(np.int64) & sum(counter_names.THROTTLE_REASONS)
-            throttled = Counter(counter.times_ns, (bits > 0).astype(float)).mean_over(starts, stops)
-            worst = max(worst, (weighted_mean(throttled, stops - starts) or 0.0, int(np.bitwise_or.reduce(bits))))
-        return worst
 
 
 def _is_input(place: Place) -> bool:

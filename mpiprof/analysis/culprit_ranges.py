@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from mpiprof.analysis.activity import Events
+from mpiprof.analysis.events import Events
 from mpiprof.analysis.job import Job
 from mpiprof.analysis.spans import Mask, Spans
 from mpiprof.trace.tables import GARBAGE_COLLECTION, GPU_KINDS, INPUT

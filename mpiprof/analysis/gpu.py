@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mpiprof.analysis import names
-from mpiprof.analysis.activity import Events
+from mpiprof.analysis.events import Events
 from mpiprof.analysis.report import GpuFigures
 from mpiprof.trace.tables import GPU_KINDS, TRACER_WINDOW
 

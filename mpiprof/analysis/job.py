@@ -9,8 +9,9 @@ import numpy as np
 import polars as pl
 
 from mpiprof.analysis import names
-from mpiprof.analysis.activity import Activity, Events, activity_of, overlapping_exchanges
+from mpiprof.analysis.activity import Activity, activity_of, overlapping_exchanges
 from mpiprof.analysis.blame import caused_waits, own_time
+from mpiprof.analysis.events import Events
 from mpiprof.analysis.gpu import gpu_figures
 from mpiprof.analysis.ledger import Ledger
 from mpiprof.analysis.matching import NEVER, Matcher, Sides

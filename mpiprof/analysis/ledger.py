@@ -6,7 +6,8 @@ import numpy as np
 import polars as pl
 
 from mpiprof.analysis import names
-from mpiprof.analysis.activity import Activity, Events, Waits
+from mpiprof.analysis.activity import Activity, Waits
+from mpiprof.analysis.events import Events
 from mpiprof.analysis.matching import NEVER, NOBODY, Sides, ints
 from mpiprof.analysis.periods import Pieces
 from mpiprof.analysis.resources import Resources

@@ -9,8 +9,8 @@ def _words(*words: str) -> str:
 
 NCCL = r"(?i)nccl|rccl"
 MPI_START_UP = r"^MPI_(Init|Init_thread|Finalize)$"
-MPI_POLL = r"^MPI_(Test|Testany|Testall|Testsome|Iprobe|Improbe|Request_get_status)$"
-MPI_PROBE = r"^MPI_(Probe|Mprobe|Iprobe|Improbe)$"
+MPI_PROBE = r"^MPI_(Probe|Mprobe|Improbe)$"  # these come back with a message, which is received next
+MPI_POLL_OR_PROBE = rf"^MPI_(Test|Testany|Testall|Testsome|Iprobe|Request_get_status)$|{MPI_PROBE}"
 MPI_FILE = r"^MPI_File_"
 ALLREDUCE = r"(?i)all_?reduce"
 # Collectives from which a rank may return before the last has entered.

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from mpiprof.analysis import names
-from mpiprof.analysis.activity import Events
+from mpiprof.analysis.events import Events
 from mpiprof.analysis.matching import NEVER, ints
 from mpiprof.analysis.spans import Ints, Mask
 from mpiprof.trace.store import StoredRun

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import polars as pl
 
-from mpiprof.analysis.activity import Events
+from mpiprof.analysis.events import Events
 from mpiprof.analysis.report import NamedTime
 
 _LISTED = 20

@@ -100,6 +100,14 @@ def test_waiting_in_a_probe_or_a_polling_loop_is_waiting_but_work_between_polls_
     assert split(job.report(tmp_path))[0] == (waited, 2 if waited else 3)
 
 
+def test_work_between_a_probe_that_found_nothing_and_a_receive_is_not_waiting(tmp_path):
+    job = Simulated(2)
+    call(job, 0, "MPI_Iprobe", 0, 0)
+    side(job, 0, "recv", "MPI_Recv", 20, 32, peer=1, tag=0)
+    side(job, 1, "send", "MPI_Send", 30, 31, peer=0, tag=0)
+    assert split(job.report(tmp_path))[0] == (10, 2)
+
+
 def test_a_listening_threads_blocked_receive_is_not_the_ranks_time(tmp_path):
     job = training(2, 11)
     call(job, 0, "MPI_Recv", 0, 121, track="listener")

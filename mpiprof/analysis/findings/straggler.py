@@ -10,6 +10,7 @@ from mpiprof.analysis import wording
 from mpiprof.analysis.causes import Suspect
 from mpiprof.analysis.job import Job
 from mpiprof.analysis.lateness import ROTATING, STEADY
+from mpiprof.analysis.periods import RoundPeriods
 from mpiprof.analysis.report import STRAGGLER, Finding
 from mpiprof.analysis.stragglers import Straggler, stragglers_of
 
@@ -49,6 +50,9 @@ def _finding(job: Job, straggler: Straggler, others: list[int]) -> Finding:
         when = " a step" if late_steps == steps else f" in {late_steps:,} of {steps:,} steps"
     elif straggler.pattern != STEADY:
         when = f" in {wording.counted(int(straggler.late.sum()), 'delay')}"
+    elif isinstance(job.periods, RoundPeriods):
+        rounds = steps * job.periods.group
+        when = f" ({wording.duration(delay_ns / rounds)} in each of {rounds:,} rounds)"
     message = f"{_who(job, straggler)} by {wording.duration(delay_ns)}{when}, {cost:.0%} of {job.basis}. {cause.reason}"
     evidence = {"pattern": straggler.pattern, **cause.evidence, "delay_ns": round(delay_ns)}
     evidence |= {"ranks": ledger.ranks[straggler.rows].tolist(), "host": straggler.host}
