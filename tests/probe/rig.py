@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 
 import polars as pl
@@ -18,6 +19,7 @@ from mpiprof.recorder import LIBRARY
 from mpiprof.trace.raw import PROBE_LOG, rank_dir
 from mpiprof.trace.steps import with_steps
 from mpiprof.trace.tables import Trace
+from tests.rigs.environments import installed
 
 BOOT = Path(mpiprof.probe.__file__).with_name("boot")
 JOBS = Path(__file__).with_name("jobs")
@@ -91,6 +93,10 @@ def probed(run_dir, *arguments, python=sys.executable, rank=0, status=0, env=Non
     )
     assert status is None or result.returncode == status, result.stdout + result.stderr
     return Rank(rank_dir(run_dir, rank), result.returncode, result.stdout, result.stderr)
+
+
+def python_with_jax():
+    return sys.executable if find_spec("jax") else installed("jax") / "bin" / "python"
 
 
 def stand_in_driver(directory):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.probe.rig import JOBS, probed, stand_in_driver
+from tests.probe.rig import JOBS, probed, python_with_jax, stand_in_driver
 from tests.rigs.environments import installed
 
 BOUND = {"gpu": {"restore": "4,5,6", "mask": "5", "own": [1]}, "tracer": "none"}
@@ -95,5 +95,5 @@ cuda.is_initialized, cuda.max_memory_reserved = lambda: True, lambda index: inde
 @pytest.mark.slow
 def test_jax_is_given_the_ranks_gpu(tmp_path):
     script = "import jax; jax.devices(); print(jax.config.values['jax_cuda_visible_devices'])"
-    rank = bound(tmp_path, "-c", script, python=installed("jax") / "bin" / "python")
+    rank = bound(tmp_path, "-c", script, python=python_with_jax())
     assert (rank.stdout, rank.warnings) == ("1\n", [])

@@ -1,7 +1,6 @@
 import pytest
 
-from tests.probe.rig import probed
-from tests.rigs.environments import installed
+from tests.probe.rig import probed, python_with_jax
 
 SCRIPT = """import jax, mpiprof
 def square_it(x): return x @ x
@@ -15,7 +14,7 @@ for step in range(1, 10):
 
 @pytest.mark.slow
 def test_jax_is_traced_in_the_window_and_the_scripts_own_capture_joins_it(tmp_path):
-    rank = probed(tmp_path, "-c", SCRIPT, python=installed("jax") / "bin" / "python", steps=[3, 5])
+    rank = probed(tmp_path, "-c", SCRIPT, python=python_with_jax(), steps=[3, 5])
     assert rank.steps_with(r"PjitFunction\(square_it\)") == {3, 4, 5, 8}
     assert len(list(tmp_path.glob("own/plugins/profile/*/*.xplane.pb"))) == 1
     assert rank.warnings == []
