@@ -126,8 +126,9 @@ def _causal(fits: dict[int, ClockFit], sides: dict[int, pl.DataFrame]) -> dict[i
     """Clocks that each fit a third may still not fit each other. Delays those on which a collective ends too soon."""
     rows = pl.concat(_moved(sides[clock], fit) for clock, fit in fits.items()).with_columns(nudge=pl.lit(0, pl.Int64))
     nudge = pl.col("nudge")
-    too_soon = ((pl.col("start_ns") + nudge).max().over(_KEY) - pl.col("end_ns") - nudge).max().over("clock").clip(0)
+    too_soon = (pl.col("last_start_ns") - pl.col("end_ns") - nudge).max().over("clock").clip(0)
     for _ in range(_MAX_NUDGES):
+        rows = rows.with_columns(last_start_ns=(pl.col("start_ns") + nudge).max().over(_KEY))
         rows = rows.with_columns(more=too_soon).with_columns(nudge + pl.col("more"))
         if not rows["more"].max():
             nudges = dict(rows.select("clock", "nudge").unique().rows())

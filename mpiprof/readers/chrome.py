@@ -26,7 +26,9 @@ _THREAD = ("pid", "tid")
 
 
 def recognises(head: bytes) -> bool:
-    is_object = re.match(rb"(\xef\xbb\xbf)?\s*\{", head) and re.search(rb'"(traceEvents|deviceProperties)"', head)
+    is_object = re.match(rb"(\xef\xbb\xbf)?\s*\{", head) and re.search(
+        rb'"(traceEvents|deviceProperties|distributedInfo)"', head
+    )
     return bool(is_object or (re.match(rb"(\xef\xbb\xbf)?\s*\[\s*\{", head) and b'"ph"' in head))
 
 
@@ -117,7 +119,8 @@ def _frame(events: list[Event]) -> pl.DataFrame:
 def _repeating(values: list[Any]) -> pl.Series:
     """As text, of which each distinct one is stored once."""
     places = {value: place for place, value in enumerate(set(values))}
-    texts = pl.Series([None if value is None else str(value) for value in places], dtype=pl.String)
+    whole = (int(value) if isinstance(value, float) and value.is_integer() else value for value in places)
+    texts = pl.Series([None if value is None else str(value) for value in whole], dtype=pl.String)
     return texts.gather(np.fromiter(map(places.__getitem__, values), np.uint32, len(values)))
 
 

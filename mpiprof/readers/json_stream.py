@@ -21,6 +21,7 @@ _FREE_FAULTS = 1000  # past these, a file must hold more events than faults
 _NULL = msgspec.Raw(b"null")
 _BETWEEN = r'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args|id|bp)")'
 _BETWEEN_BYTES, _BETWEEN_TEXT = re.compile(_BETWEEN.encode()), re.compile(_BETWEEN)
+_LAST_COMMA = re.compile(r",\s*\}\s*$")
 _SEPARATORS = re.compile(r"[\s,]*")
 # Kineto has written inf, nan, and nothing at all, as values.
 _NO_VALUE = re.compile(r'(?<=":)\s*(?:-?(?:inf|nan|NaN|Infinity)\s*)?(?=[,}])')
@@ -33,8 +34,8 @@ class Event(msgspec.Struct, gc=False):
     ph: str | None = None
     cat: str | None = None
     name: str | None = None
-    pid: int | str | None = None
-    tid: int | str | None = None
+    pid: int | float | str | None = None
+    tid: int | float | str | None = None
     ts: msgspec.Raw = _NULL
     dur: msgspec.Raw = _NULL
     args: msgspec.Raw = _NULL
@@ -94,7 +95,7 @@ class EventStream:
             return [], data
         try:
             events = _MANY.decode(b"".join([b"[", memoryview(data)[: cut.start()], b"}]"]))
-        except ValueError:
+        except (msgspec.DecodeError, UnicodeError):
             return [], data
         self._count += len(events)
         return events, data[cut.end() :]
@@ -147,7 +148,7 @@ class EventStream:
 
     def _add_header(self, data: bytes) -> bool:
         try:
-            self.header |= json.loads(data.decode(errors="replace"), strict=False)
+            self.header |= json.loads(_LAST_COMMA.sub("}", data.decode(errors="replace")), strict=False)
         except (ValueError, TypeError):
             return False
         return True
@@ -161,5 +162,5 @@ def _past_separators(text: str, position: int) -> int:
 def _event_in(text: str) -> Event | None:
     try:
         return _ONE.decode(text.encode(errors="replace").translate(_SPACES_FOR_CONTROLS))
-    except ValueError:
+    except (msgspec.DecodeError, UnicodeError):
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,7 @@ def read(path: Path) -> list[Source]:
     used = [
         gpu
         for gpu in _typed(file.header.get("deviceProperties"), list) or []
-        if isinstance(gpu, dict) and gpu.get("id") in devices.to_list()
+        if isinstance(gpu, dict) and _whole(gpu.get("id")) in devices.to_list()
     ]
     pids = file.names("process")["pid"].cast(pl.Int64, strict=False)
     source = Source(
@@ -64,19 +65,30 @@ def read(path: Path) -> list[Source]:
             counters=counters,
             warnings=tuple(warnings),
         ),
-        rank=_typed(job.get("rank"), int),
-        size=_typed(job.get("world_size"), int),
-        host=_typed(file.header.get("host_name"), str),
-        pid=_typed(pids.max(), int),
+        rank=_whole(job.get("rank")),
+        size=_whole(job.get("world_size")),
+        host=_text(file.header.get("host_name")),
+        pid=_whole(pids.max()),
         gpu_index=listed(devices),
-        gpu_name=listed(pl.Series([_typed(gpu.get("name"), str) for gpu in used], dtype=pl.String)),
-        origin_unix_ns=unix_origin(events, _typed(file.header.get("baseTimeNanoseconds"), int)),
+        gpu_name=listed(pl.Series([_text(gpu.get("name")) for gpu in used], dtype=pl.String)),
+        origin_unix_ns=unix_origin(events, _whole(file.header.get("baseTimeNanoseconds"))),
     )
     return [source]
 
 
 def _typed(value: object, kind: type) -> Any:
     return value if type(value) is kind else None
+
+
+def _whole(value: object) -> int | None:
+    """Tools that rewrite JSON may quote a number, or give it a point."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return int(str(value)) if isinstance(value, int | str) and re.fullmatch("[0-9]{1,19}", str(value)) else None
+
+
+def _text(value: object) -> str | None:
+    return value if isinstance(value, str) and value.isprintable() else None
 
 
 def _events(slices: pl.DataFrame) -> pl.DataFrame:

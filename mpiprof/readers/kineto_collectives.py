@@ -67,6 +67,6 @@ def _input_bytes(args: str | None) -> int | None:
             math.prod(shape[:64]) * _ELEMENT_BYTES[kind.lower()]
             for shape, kind in zip(inputs.shapes, inputs.types, strict=True)
         )
-    except (ValueError, KeyError):
+    except (msgspec.DecodeError, ValueError, KeyError):
         return None
     return size if 0 < size < 1 << 62 else None

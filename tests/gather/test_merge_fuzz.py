@@ -95,7 +95,11 @@ def slots(value):
 
 @pytest.mark.parametrize("name", ["kineto", "horovod", "tf1", "tf2"])
 @fuzz
-@given(edits=st.lists(st.tuples(PLACES, SCALARS | st.sampled_from([[], {}, True, 10**30])), min_size=1, max_size=8))
+@given(
+    edits=st.lists(
+        st.tuples(PLACES, SCALARS | st.sampled_from([[], {}, True, 10**30, "\ud800"])), min_size=1, max_size=8
+    )
+)
 def test_wrong_json_values(samples, name, edits):
     text = (samples / name).read_text()
     trace = json.loads(text.rstrip(",\n") + "]" if name == "horovod" else text)

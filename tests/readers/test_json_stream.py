@@ -60,6 +60,11 @@ def test_ways_of_saving_give_the_same_events(load, data):
     assert load(data).slices.equals(load(TEXT).slices)
 
 
+def test_trailing_commas_lose_nothing(load):
+    file = load('{"traceEvents": [{"ph": "X", "ts": 1, "dur": 1},], "last": 7,}')
+    assert (len(file.slices), file.header["last"], +file.losses) == (1, 7, {})
+
+
 @pytest.mark.parametrize(
     ("ts", "start_ns"),
     [

@@ -27,6 +27,13 @@ def test_cpu_only_file_with_no_rank_loads(read):
     assert source.without_steps().trace.warnings == ()
 
 
+@pytest.mark.parametrize("spelled", [str, float])
+def test_numbers_that_were_rewritten_mean_the_same(read, spelled):
+    source = read([op("a", spelled(2), spelled(3), tid=spelled(5))], rank=spelled(1), base_ns=spelled(EPOCH_NS))
+    assert (source.rank, source.origin_unix_ns) == (1, EPOCH_NS)
+    assert source.trace.events.select("start_ns", "dur_ns", "thread").rows() == [(2000, 3000, 5)]
+
+
 def test_kernel_just_before_its_launch_keeps_its_link_and_is_counted(read):
     source = read([launch(100, 1), kernel("a", 98, 10, 1), launch(200, 2), kernel("b", 230, 10, 2)])
     assert kernel_times(source) == [(100_000, 10_000, 1), (232_000, 10_000, 2)]
