@@ -21,7 +21,7 @@ TRIVIAL = "#include <mpi.h>\nint main(void) { MPI_Init(0, 0); MPI_Barrier(MPI_CO
 
 
 def commands(nsight: Path, program: Path, size: int) -> dict[str, list]:
-    launch = [MPIEXEC, "--allow-run-as-root", "--bind-to", "core", "-np", str(size)]
+    launch = [MPIEXEC, "--allow-run-as-root", "--mca", "pml", "ob1", "--bind-to", "core", "-np", str(size)]
     nsys = "profile -t nvtx,mpi --mpi-impl=openmpi -s none --cpuctxsw=none -f true -o r%q{OMPI_COMM_WORLD_RANK}"
     found = {
         "none": [*launch, program],
@@ -63,7 +63,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     nsight = next(PARTS.glob("nsight/nsight-compute*/host/target-linux-*"))
-    os.environ["OMPI_MCA_pml"] = "ob1"
     with tempfile.TemporaryDirectory() as directory:
         calls, trivial = Path(directory, "calls"), Path(directory, "trivial")
         source = Path(__file__).with_name("calls.c")

@@ -99,8 +99,11 @@ def execute(arguments: argparse.Namespace) -> int:
 def _launch(request: Request, arguments: argparse.Namespace) -> int:
     from mpiprof.job.plan import describe, plan_job
     from mpiprof.job.run import run_job
+    from mpiprof.trace.claim import check_claimable
 
     plan = plan_job(request)
+    if not arguments.dry_run:
+        check_claimable(plan.run_dir, request.force)
     _warn(plan.warnings)
     if arguments.dry_run:
         print(describe(plan))

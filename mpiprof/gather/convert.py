@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
+import polars as pl
+
 from mpiprof.gather import framework_traces, nvidia_traces
 from mpiprof.readers import horovod_calls, probe_ranges, recorder, samples
 from mpiprof.trace import raw
@@ -42,7 +44,8 @@ def last_alive_ns(rank_dir: Path) -> int:
     state, pulse = raw.load(rank_dir / raw.RANK_STATE, raw.RankState), raw.load(rank_dir / raw.PULSE, raw.Pulse)
     if state and state.ended:
         return state.ended.monotonic_ns
-    return pulse.at.monotonic_ns if pulse else 0
+    sampled_ns: int | None = samples.read(rank_dir).counters.select(pl.col("time_ns").max()).item()
+    return max(pulse.at.monotonic_ns if pulse else 0, sampled_ns or 0)
 
 
 def describe_rank(rank_dir: Path, state: raw.RankState) -> RankInfo:

@@ -6,8 +6,8 @@ import signal
 from pathlib import Path
 
 import msgspec
+import polars as pl
 
-from mpiprof.rank.activity import open_calls
 from mpiprof.trace import raw
 
 _SIGNALS = {128 + number: number.name for number in signal.Signals}
@@ -19,16 +19,15 @@ class Failure(msgspec.Struct, frozen=True):
     exit_code: int
 
 
-def find_failure(rank_dir: Path, state: raw.RankState) -> Failure | None:
+def find_failure(rank_dir: Path, state: raw.RankState, events: pl.DataFrame) -> Failure | None:
     """On the host's monotonic clock."""
     failures = []
     for note in raw.probe_notes(rank_dir, "failure")[:1]:
         # A script may go on after the Python that it started has failed, and a signal raises exceptions of its own.
         if state.exit_code != 0 and not (state.stopped_ns and state.stopped_ns < note.time_ns):
             failures.append(Failure(note.time_ns, note.message.encode(errors="replace").decode(), note.exit_code))
-    if state.exit_code != 0:
-        aborts = (call.record for call in open_calls(rank_dir, polled_after_ns=0) if call.name == "MPI_Abort")
-        failures += [Failure(abort.start_ns, f"MPI_Abort with code {abort.tag}", abort.tag) for abort in aborts]
+    for start_ns, code in events.filter(kind="mpi", name="MPI_Abort").select("start_ns", "tag").rows():
+        failures.append(Failure(start_ns, "MPI_Abort" if code is None else f"MPI_Abort with code {code}", code or 1))
     if state.ended and state.exit_code and not state.stopped_by:
         code = state.exit_code
         how = f"killed by {_SIGNALS[code]}" if code in _SIGNALS else f"exit status {code}"

@@ -7,21 +7,17 @@ from pathlib import Path
 from mpiprof.errors import MpiprofError
 from mpiprof.gather.clocks import Clocks
 from mpiprof.gather.hosts import collect
+from mpiprof.gather.one_job import NotOneJobError as NotOneJobError
+from mpiprof.gather.one_job import check_one_job
 from mpiprof.gather.one_rank import HOSTS_WORK, GatheredRank, gather_rank
 from mpiprof.gather.tighten import tightened
 from mpiprof.progress import tracked
-from mpiprof.recorder import layout
-from mpiprof.recorder.definitions import read_definitions
 from mpiprof.trace import raw
 from mpiprof.trace.cluster import Collected, read_surveys
 from mpiprof.trace.manifest import Manifest, write_manifest
 from mpiprof.trace.store import StoredRun, open_run
 
 _NEVER_STARTED = "it left no files: it may not have started yet, or its host may not share the run directory"
-
-
-class NotOneJobError(MpiprofError):
-    pass
 
 
 def gather(run_dir: Path) -> StoredRun:
@@ -34,7 +30,7 @@ def gather(run_dir: Path) -> StoredRun:
     known = [state for state in found.values() if state]
     job = job or _job_of(run_dir, known)
     states = [state or _stand_in(job, rank) for rank, state in found.items()]
-    _check_one_job(job, known, list(directories.values()))
+    check_one_job(known, list(directories.values()))
 
     done = {rank.info.rank: rank for rank in raw.load(run_dir / HOSTS_WORK, list[GatheredRank]) or []}
     (run_dir / HOSTS_WORK).unlink(missing_ok=True)
@@ -58,28 +54,6 @@ def _stand_in(job: raw.Job, rank: int) -> raw.RankState:
     return raw.RankState(
         rank=rank, size=job.size, host=job.host, clock_id="", supervisor_pid=0, started=job.started, warnings=[warning]
     )
-
-
-def _check_one_job(job: raw.Job, states: list[raw.RankState], directories: list[Path]) -> None:
-    # Other launchers' ranks find each other in other ways, and may well load MPI in passing.
-    if not any(state.size > 1 and state.family in ("openmpi", "hydra", "slurm", "pmi") for state in states):
-        return
-    processes = [process for directory in directories for process in layout.processes(directory)]
-    headers = {process: layout.read_header(process.with_suffix(layout.EVENTS)) for process in processes}
-    sizes = {process: header.world_size for process, header in headers.items() if header and header.world_size}
-    if len(sizes) < 2 or set(sizes.values()) != {1}:
-        return
-    definitions = read_definitions(next(iter(sizes)))
-    if states[0].family == "slurm":
-        # Under srun too, if they never tried to talk.
-        if not any(function.role == "collective" for function in definitions.functions.values()):
-            return
-        plugin = "pmix" if definitions.library == "Open MPI" else "pmi2"
-        cause, hint = f"srun did not start them as {definitions.library} needs", f"Give srun --mpi={plugin}."
-    else:
-        cause = f"the launcher is {job.launcher or states[0].family}'s, but they loaded {definitions.library}"
-        hint = f"Use {definitions.library}'s own mpiexec, with --launcher PATH."
-    raise NotOneJobError(f"each of the {states[0].size} ranks ran alone, as a job of one: {cause}.", hint)
 
 
 def _exit_code(job: raw.Job, ranks: list[GatheredRank], first_failed: GatheredRank | None) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 import msgspec
@@ -21,6 +22,7 @@ HOSTS_WORK = f"{raw.CONTROL}/gathered.json"  # the ranks that their hosts have j
 _MASK_HINT = (
     "This rank saw only its own GPU. If it failed because the script picks a GPU by local rank, use --bind-gpu none."
 )
+_MAY_BE_THE_MASK = re.compile("IndexError|ordinal|device|gpu|cuda|exit status|abort|SIGABRT", re.IGNORECASE)
 _NOTHING_RECORDED = (
     "Nothing was recorded: the program used no MPI, NVTX or known framework, or is linked statically, or was started "
     "by something that clears LD_PRELOAD (env -i, sudo, docker)."
@@ -42,11 +44,11 @@ def gather_rank(base: Path, state: raw.RankState, clocks: Clocks) -> GatheredRan
     last_event_ns = trace.events.select((pl.col("start_ns") + pl.col("dur_ns")).max()).item()
     last_ns = max(last_alive_ns(directory), last_event_ns or 0, state.started.monotonic_ns)
     clock = clocks.of(state, last_ns)
-    failure = find_failure(directory, state)
+    failure = find_failure(directory, state, trace.events)
     warnings = gpu_warnings(directory, trace, state.tracer)
     if failure:
         failure = msgspec.structs.replace(failure, time_ns=clock.mapped(failure.time_ns))
-        warnings += [_MASK_HINT] if state.masked else []
+        warnings += [_MASK_HINT] if state.masked and _MAY_BE_THE_MASK.search(failure.message) else []
     elif state.exit_code == 0 and not trace.warnings and trace.events["domain"].eq_missing(OWN_DOMAIN).all():
         warnings.append(_NOTHING_RECORDED)
     stopped = f"ended by {state.stopped_by}" if state.stopped_by and state.exit_code != 0 else None

@@ -26,17 +26,20 @@ def check_free(path: Path, force: bool) -> None:
         raise MpiprofError(f"{path} holds an earlier run.", "Give -o a new directory, or replace it with --force.")
 
 
-def claim_directory(path: Path, force: bool) -> None:
-    """With `force`, removes an earlier run's files, and no others."""
+def check_claimable(path: Path, force: bool) -> None:
+    """Raises what `claim_directory` would, and changes nothing."""
     try:
         check_free(path, force)
-        path.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()
-        remove_outputs(path)
+        tempfile.TemporaryFile(dir=next(place for place in (path, *path.parents) if place.exists())).close()
     except OSError as error:
-        raise MpiprofError(
-            f"cannot write to {path}: {error.strerror or error}.", "Give -o a directory that you can write to."
-        ) from error
+        raise MpiprofError(f"cannot write to {path}.", "Give -o a directory that you can write to.") from error
+
+
+def claim_directory(path: Path, force: bool) -> None:
+    """With `force`, removes an earlier run's files, and no others."""
+    check_claimable(path, force)
+    path.mkdir(parents=True, exist_ok=True)
+    remove_outputs(path)
 
 
 def remove_outputs(path: Path, keep: tuple[str, ...] = ()) -> None:

@@ -83,7 +83,9 @@ def test_a_launcher_of_another_mpi_is_an_error_that_names_both(tmp_path):
 
 
 def test_a_rank_that_recorded_nothing_is_reported(tmp_path):
-    _, result = recorded(tmp_path, "-np", 1, "env", "-i", bin_dir("mpich") / "python", JOB)
+    _, result = recorded(
+        tmp_path, "-np", 1, "env", "-i", bin_dir("mpich") / "python", "-m", "mpi4py.bench", "helloworld"
+    )
     assert "clears LD_PRELOAD" in " ".join(result.stderr.split())
 
 
