@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mpiprof.cli import run, values
+from mpiprof.errors import MpiprofError
 from mpiprof.job.request import Request
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    if sys.platform != "linux":
+        raise MpiprofError("`scale` runs jobs, which can be recorded only on Linux.")
     import msgspec
 
     from mpiprof.job.plan import describe

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mpiprof.errors import MpiprofError
+from mpiprof.job import naming
 from mpiprof.job.plan import Plan, plan_job
 from mpiprof.job.request import Request
 from mpiprof.job.run import run_job
+from mpiprof.launchers.find import is_launcher
 from mpiprof.trace.claim import check_free
 
 if TYPE_CHECKING:
@@ -39,15 +39,18 @@ class Result:
 
 def plan_series(request: Request, sizes: list[int]) -> Series:
     """Refuses a size that cannot run, or a directory in use, before the first job starts."""
-    directory = request.output or _new_directory()
+    if is_launcher(request.command[0]):
+        raise MpiprofError(
+            "`scale` starts the launcher itself, once for each size.",
+            "Give it only the script, and the launcher and its options with --launcher and --launcher-args.",
+        )
+    directory = request.output or naming.new_directory(request.command)
     if directory.exists() and not directory.is_dir():
         raise MpiprofError(f"{directory} is a file.", "Give -o a new directory.")
     if not request.force and any((directory / name).exists() for name in (JSON, PLOT)):
         raise MpiprofError(f"{directory} holds earlier results.", "Give -o a new directory, or add --force.")
     plans = [plan_job(_at_size(request, size, directory, max(sizes))) for size in sizes]
-    for size, plan in zip(sizes, plans, strict=True):
-        if plan.size != size:
-            raise MpiprofError("the command sets its own number of ranks.", "Give `mpiprof scale` only the script.")
+    for plan in plans:
         check_free(plan.run_dir, request.force)
     return Series(directory, plans, request.force)
 
@@ -93,9 +96,3 @@ def _at_size(request: Request, size: int, directory: Path, largest: int) -> Requ
         traced = [rank for rank in traced if rank < size] or [0]
     upload = request.upload and f"{request.upload.rstrip('/')}/{name}"
     return replace(request, size=size, output=directory / name, trace_ranks=traced, upload=upload)
-
-
-def _new_directory() -> Path:
-    base = f"mpiprof-scale-{time.strftime('%Y%m%d-%H%M%S')}"
-    names = itertools.chain([base], (f"{base}-{attempt}" for attempt in itertools.count(2)))
-    return next(path for path in map(Path, names) if not path.exists())

@@ -106,8 +106,13 @@ def test_failing_size_ends_the_series_and_keeps_those_before_it(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [(["-np", "2,2"], "at least two different sizes"), (["-np", "1,0"], "'0' is not a whole"), ([], "required: -np")],
+    [
+        (["-np", "2,2"], "at least two different sizes"),
+        (["-np", "1,0"], "'0' is not a whole"),
+        ([], "required: -np"),
+        (["-np", "1,2", "--", "mpiexec"], "starts the launcher itself"),
+    ],
 )
-def test_bad_sizes_are_refused_before_anything_runs(tmp_path, options, message):
+def test_bad_request_is_refused_before_anything_runs(tmp_path, options, message):
     assert message in mpiprof("scale", *options, UNEVEN, status=2, cwd=tmp_path).stderr
     assert not list(tmp_path.iterdir())
