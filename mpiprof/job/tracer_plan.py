@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -61,7 +62,9 @@ def _other_client(command: list[str], environment: Mapping[str, str]) -> str | N
 def _is_a_value(word: str, command: list[str]) -> bool:
     """As in `./solver --profiler nsys`. A tool is followed by what it runs."""
     position = command.index(word)
-    return position == len(command) - 1 or (position > 0 and command[position - 1].startswith("--"))
+    return position == len(command) - 1 or (
+        position > 0 and re.fullmatch(r"--\w*(prof|trac|tool)[\w-]*", command[position - 1]) is not None
+    )
 
 
 def _beside(other: str, settings: Settings) -> tuple[Settings, list[str]]:
