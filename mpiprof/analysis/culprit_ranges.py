@@ -13,7 +13,7 @@ from mpiprof.analysis.spans import Mask, Spans
 from mpiprof.trace.tables import GARBAGE_COLLECTION, GPU_KINDS, INPUT
 
 _TRACED_KINDS = ("op", *GPU_KINDS)  # these exist only in the tracer's window
-_WHOLE_STEP = r"(?i)^(profiler)?step[ _#:-]*\d*$"
+_WHOLE_STEP = 0.9  # a range this long on the peers too says nothing of where the time went
 _ENOUGH = 0.5  # of the delay, to be named as its place
 _COMMUNICATION = r"(?i)nccl|rccl|gloo|c10d|torch\.distributed|horovod|all_?reduce|record_param_comms"
 
@@ -38,9 +38,11 @@ def places_of(job: Job, row: int, peers: list[int], periods: Mask, excess_ns: fl
     there = pl.concat(_time_by_name(job, peer, periods) for peer in peers).group_by("kind", "name")
     # A peer that lacks a name spent no time in it.
     middling = pl.col("time").append(pl.zeros(len(peers), pl.Float64)).head(len(peers)).median()
-    both = here.join(there.agg(elsewhere=middling), on=["kind", "name"], how="left").fill_null(0)
+    both = here.join(
+        there.agg(elsewhere=middling, cover_elsewhere=pl.col("cover").min()), on=["kind", "name"], how="left"
+    ).fill_null(0)
     both = both.with_columns(excess=pl.col("time") - pl.col("elsewhere"))
-    holding = both.filter(pl.col("excess") >= _ENOUGH * excess_ns)
+    holding = both.filter(pl.col("excess") >= _ENOUGH * excess_ns, pl.col("cover_elsewhere") < _WHOLE_STEP)
     preference = pl.col("kind").replace_strict({"nvtx": 0, "own": 2}, default=1)
     ordered = holding.sort(preference, "time", "name").select("kind", "name", "time", "elsewhere")
     kernels = float(both.filter(pl.col("kind") == "kernel")["excess"].sum())
@@ -48,7 +50,7 @@ def places_of(job: Job, row: int, peers: list[int], periods: Mask, excess_ns: fl
 
 
 def _time_by_name(job: Job, row: int, periods: Mask) -> pl.DataFrame:
-    """The mean time in one of `periods`, without that in which the rank was blocked."""
+    """The mean `time` in one of `periods` while not blocked, and the share of them that it `cover`s in all."""
     events, ledger = Events(job.run, int(job.ledger.ranks[row])), job.ledger
     own = events.rows(INPUT, GARBAGE_COLLECTION)
     rows = np.concatenate([own, events.rows("nvtx", *_TRACED_KINDS)])
@@ -64,8 +66,15 @@ def _time_by_name(job: Job, row: int, periods: Mask) -> pl.DataFrame:
     # Collectives are recorded all through the run, so they do not show where the window is either.
     communication = traced & events.named(rows, _COMMUNICATION)
     traced = traced & ~communication
-    time[communication | events.named(rows, _WHOLE_STEP)] = 0
+    time[communication] = 0
     seen = Spans.of(start[traced], end[traced]).within(starts, stops) > 0
-    per_period = time / np.where(traced, max(seen.sum(), 1), len(starts))
-    table = pl.DataFrame({"kind": kind, "name": events.table["name"].gather(rows), "time": per_period})
-    return table.filter(pl.col("time") > 0).group_by("kind", "name").agg(pl.col("time").sum())
+    steps_ns = ledger.total[row, periods]
+    table = pl.DataFrame(
+        {
+            "kind": kind,
+            "name": events.table["name"].gather(rows),
+            "time": time / np.where(traced, max(seen.sum(), 1), len(starts)),
+            "cover": chosen.within(start, end) / np.maximum(np.where(traced, steps_ns[seen].sum(), steps_ns.sum()), 1),
+        }
+    )
+    return table.filter(pl.col("time") > 0).group_by("kind", "name").agg(pl.col("time", "cover").sum())

@@ -45,17 +45,19 @@ class PeerCounters:
     def extra_running_ns(self) -> float | None:
         """How much longer than its peers it was on a core, or in the queue for one, outside MPI."""
         ledger, sampled, rows = self.job.ledger, self._sampled, [self.row, *self.peers]
-        running = np.zeros(len(rows))
+        on_core, queued = np.zeros((2, len(rows)))
         for index, row in enumerate(rows):
-            rates = ledger.cpu[row, sampled] + np.nan_to_num(ledger.cpu_wait[row, sampled])
-            if (rate := weighted_mean(rates, ledger.length[row, sampled])) is None:
+            cpu, wait = (
+                weighted_mean(r[row, sampled], ledger.length[row, sampled]) for r in (ledger.cpu, ledger.cpu_wait)
+            )
+            if cpu is None:
                 return None
-            running[index] = rate * self._whole_ns(row)
-        in_mpi = ledger.in_mpi[rows][:, self.job.scope.judged].sum(axis=1)
+            on_core[index], queued[index] = cpu * self._whole_ns(row), (wait or 0) * self._whole_ns(row)
+        running, in_mpi = on_core + queued, ledger.in_mpi[rows][:, self.job.scope.judged].sum(axis=1)
         # A rank that waits in MPI nearly always spins, which is no work.
         spins = (running[1:] >= 0.8 * in_mpi[1:]).all()
-        working = running - in_mpi * spins
-        return float(working[0] - np.median(working[1:]))
+        # A framework's idle threads can fill the queue; time on a core is then the surer sign.
+        return max(float(time[0] - np.median(time[1:])) for time in (running - in_mpi * spins, on_core))
 
     def throttled(self, row: int) -> tuple[float, int]:
         """The share of the late time in which its GPU was throttled, and the bits that say why."""

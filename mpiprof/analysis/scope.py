@@ -14,7 +14,7 @@ from mpiprof.analysis.spans import Floats, Ints, Mask
 DISTORTING = 0.1  # a tracer that changes step time by this share
 _STILL_WARMING = 1.5  # times the usual step
 _OWN_TIME_THAT_MATTERS = 0.01  # of a step
-_INPUT_THAT_MATTERS = 0.02
+_INPUT_THAT_MATTERS = 0.05
 
 
 @dataclass(frozen=True)

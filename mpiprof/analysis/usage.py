@@ -15,6 +15,8 @@ _SAMPLES_TO_TRUST = 10
 
 @dataclass(frozen=True)
 class Growth:
+    """Of resident memory, over the steady part of the run."""
+
     gained_bytes: float
     over_ns: int
     final_bytes: float

@@ -74,6 +74,13 @@ def test_the_innermost_range_is_named_and_not_one_that_also_holds_the_allreduce(
     assert finding.message.endswith("The cause is not known, but decode takes 10 ms there and none elsewhere.")
 
 
+def test_a_range_round_the_whole_step_is_not_named_as_the_place(tmp_path):
+    job = late_by_ten()
+    for events in job.events:
+        events += [event | {"kind": "op", "name": "train"} for event in events if event["kind"] == "step"]
+    assert verdict(job, tmp_path) == ("unknown", None)
+
+
 def test_ops_seen_only_in_the_tracers_window_explain_the_whole_run(tmp_path):
     def extra(job, step):
         for rank in job.ranks:

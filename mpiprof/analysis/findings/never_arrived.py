@@ -21,7 +21,7 @@ _TIMES_THE_USUAL = 3
 def find(job: Job) -> Iterator[Finding]:
     stuck = [facts.stuck for facts in job.facts if len(facts.stuck)]
     # A hang's own finding says more.
-    if not stuck or any(hang.find(job)):
+    if not stuck or job.run.manifest.exit_code == 0 or any(hang.find(job)):
         return
     sides = pl.concat(stuck).drop_nulls("comm").sort("start_ns")
     blocked = set(sides["rank"])
