@@ -59,7 +59,9 @@ def make_run(directory: Path, ranks: int, events: int) -> StoredRun:
 
 def combine(files: list[Path], output: Path) -> None:
     command = [sys.executable, "-m", "viztracer", "--quiet", "--combine", *files, "-o", output]
-    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(PARTS / "perfetto")}, check=True)
+    subprocess.run(
+        command, env={**os.environ, "PYTHONPATH": str(PARTS / "perfetto")}, check=True, stdout=subprocess.DEVNULL
+    )
 
 
 def main() -> None:
