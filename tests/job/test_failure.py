@@ -33,7 +33,7 @@ def assert_evidence_kept(run):
     [
         ("raise ValueError('bad batch')", 1, "bad batch"),
         ("sys.exit(3)", 3, "3"),
-        ("world.Abort(5)", 5, "MPI_Abort"),
+        ("world.Abort(5); time.sleep(600)", 5, "MPI_Abort"),
         ("os.kill(os.getpid(), signal.SIGKILL)", None, "SIGKILL"),
     ],
 )
