@@ -73,7 +73,7 @@ def read_manifest(run_dir: Path) -> Manifest:
         if version > FORMAT_VERSION:
             raise MpiprofError(f"{run_dir} has format {version}, newer than this mpiprof reads.", "Upgrade mpiprof.")
         return msgspec.json.decode(text, type=Manifest)
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise MpiprofError(f"{path} is damaged: {error}.", f"`mpiprof gather {run_dir}` rebuilds it.") from error
 
 

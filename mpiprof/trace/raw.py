@@ -38,7 +38,7 @@ def load(path: Path, kind: type[T]) -> T | None:
     """None if the file is missing or damaged."""
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)
-    except (OSError, ValueError, RecursionError):
+    except (OSError, msgspec.DecodeError, ValueError, RecursionError):
         return None
 
 
@@ -125,7 +125,7 @@ def probe_notes(directory: Path, event: str) -> list[ProbeNote]:
     log = directory / PROBE_LOG
     notes = []
     for line in log.read_bytes().splitlines() if log.exists() else []:
-        with contextlib.suppress(ValueError, RecursionError):  # A killed rank may leave half a line.
+        with contextlib.suppress(msgspec.DecodeError, ValueError, RecursionError):  # Half a line, after a kill.
             notes.append(msgspec.convert(json.loads(line), ProbeNote))
     return [note for note in notes if note.event == event]
 
