@@ -16,7 +16,7 @@ def _place(launcher: Launcher, placement: Placement) -> list[str]:
         )
     own = placement.own_arguments
     meets_others = any(word.startswith(("--rdzv", "--master", "--nnodes", "--standalone")) for word in own)
-    return [f"--nproc-per-node={placement.size}", *([] if meets_others else ["--standalone"]), *own]
+    return [f"--nproc-per-node={placement.size}", *([] if meets_others else ["--standalone"]), "--no-python", *own]
 
 
 def _adapt(launcher: Launcher, options: list[Option], program: list[str]) -> tuple[list[str], list[str]]:

@@ -62,6 +62,13 @@ def test_torchrun_runs_a_module_with_its_own_python(tmp_path):
 
 
 @pytest.mark.slow
+def test_torchrun_by_name(tmp_path):
+    options = ["-np", 2, "--gpus", "0,1", "--launcher", "torchrun", "--launcher-args", "--local-addr=127.0.0.1"]
+    run, _ = recorded(tmp_path, *options, python_job(tmp_path, SAYS_GPU)[1])
+    assert said(run) == [(0, "0"), (1, "1")]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("controller", ["--mpi", "--gloo"])
 def test_horovodrun_keeps_the_gpu_list_that_it_would_drop(tmp_path, controller):
     home = installed("horovod") / "bin"
