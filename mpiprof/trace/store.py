@@ -6,7 +6,7 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -39,7 +39,7 @@ def write_table(run_dir: Path, table: str, rank: int, frame: pl.DataFrame) -> Pa
 
 def write_rank(run_dir: Path, info: RankInfo, trace: Trace) -> RankInfo:
     """Stores a rank's trace, which is on the run's clock. Returns `info` with the trace's counts and warnings."""
-    trace = with_steps(replace(trace, events=trace.events.with_columns(pl.col("unfinished").fill_null(False))))
+    trace = with_steps(trace)
     for table in TABLES:
         frame: pl.DataFrame = getattr(trace, table)
         write_table(run_dir, table, info.rank, frame.with_columns(rank=pl.lit(info.rank, pl.Int32)))

@@ -78,8 +78,9 @@ def conform(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
     """`frame` with exactly the columns of `schema`; those it lacks are null, and `unfinished` false."""
     if frame.is_empty():
         return pl.DataFrame(schema=schema)
-    missing = [pl.lit(False if name == "unfinished" else None).alias(name) for name in schema if name not in frame]
-    return frame.with_columns(missing).select(pl.col(name).cast(dtype) for name, dtype in schema.items())
+    frame = frame.with_columns(pl.lit(None).alias(name) for name in schema if name not in frame)
+    columns = (pl.col(name).cast(dtype) for name, dtype in schema.items())
+    return frame.select(columns).with_columns(pl.col(pl.Boolean).fill_null(False))
 
 
 @dataclass(frozen=True)
