@@ -23,8 +23,9 @@ _FRAMEWORKS = {
     "keras": ("keras_steps",),
     "tf_keras": ("keras_steps",),
     "torch": ("torch_tracer", "torch_steps", "torch_collectives"),
+    "horovod": ("horovod_hooks",),
 }
-_VERSIONED = (*_FRAMEWORKS, "cupy", "horovod", "mpi4py")
+_VERSIONED = (*_FRAMEWORKS, "cupy", "mpi4py")
 
 
 def start() -> None:
