@@ -14,10 +14,10 @@ rm -rf /var/lib/apt/lists/*
 python3 -m venv /opt/venv
 export PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
 if [ "$flavour" = cuda ]; then
-  tensorflow=tensorflow==2.15.1
+  tensorflow="tensorflow==2.15.1"
   export HOROVOD_GPU_OPERATIONS=NCCL
 else
-  tensorflow=tensorflow-cpu==2.15.1
+  tensorflow="tensorflow-cpu==2.15.1"
 fi
 pip install "$tensorflow" "cmake<4" "setuptools<70" wheel cffi cloudpickle packaging pyyaml "$source"
 HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITHOUT_PYTORCH=1 HOROVOD_WITHOUT_MXNET=1 HOROVOD_WITH_MPI=1 HOROVOD_WITH_GLOO=1 \
