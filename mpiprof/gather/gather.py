@@ -7,6 +7,7 @@ from pathlib import Path
 from mpiprof.errors import MpiprofError
 from mpiprof.gather.clocks import Clocks
 from mpiprof.gather.hosts import collect
+from mpiprof.gather.kernel_collectives import number_kernels
 from mpiprof.gather.one_job import NotOneJobError as NotOneJobError
 from mpiprof.gather.one_job import check_one_job
 from mpiprof.gather.one_rank import HOSTS_WORK, GatheredRank, gather_rank
@@ -36,6 +37,7 @@ def gather(run_dir: Path) -> StoredRun:
     (run_dir / HOSTS_WORK).unlink(missing_ok=True)
     clocks = Clocks(job, read_surveys(run_dir), known)
     ranks = [done.get(state.rank) or gather_rank(run_dir, state, clocks) for state in tracked(states, "Gathering")]
+    number_kernels(run_dir, list(directories))
     write_manifest(run_dir, _manifest(job, tightened(run_dir, ranks), clocks, collected))
     return open_run(run_dir)
 
