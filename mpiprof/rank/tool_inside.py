@@ -4,29 +4,24 @@ descriptors, and reports how that ended."""
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import fcntl
-import json
 import os
-import re
+import resource
 import signal
 import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NoReturn
 
 from mpiprof.rank.child import on_parent_death
-from mpiprof.rank.nvidia_tools import LOG, START_SECONDS
+from mpiprof.rank.nsys_windows import INJECTION, NsysWindows
+from mpiprof.rank.nvidia_tools import START_SECONDS
 from mpiprof.rank.tool_link import RELAYED, Link, given_environment
 
-_INJECTION, _NEXT_TOOL = "NVTX_INJECTION64_PATH", "MPIPROF_NEXT_NVTX_TOOL"
 _MOST_DESCRIPTORS = 253  # in one message
 _NOT_EXECUTABLE = 126
 _BROADCAST_S = 0.03
-_SILENT_REPORT_S, _SILENT_WINDOW_S = 120, 1
 
 
 def run(descriptor: int) -> NoReturn:
@@ -40,40 +35,22 @@ def run(descriptor: int) -> NoReturn:
     if plan is None:
         os._exit(0)
     environment = _command_environment(plan)
-    close_window = None
-    with contextlib.suppress(OSError, LookupError):  # Without a recorder there is no window, but there is a job.
-        close_window = _open_window(plan) if plan["tool"] == "nsys" and not plan["has_probe"] else None
+    windows = NsysWindows(plan)
+    if not plan["has_probe"]:
+        windows.open()
     pid = _start(plan, environment, received)
     link.send(pid)
     threading.Thread(target=_pass_signals_on, args=(link, pid), daemon=True).start()
-    timer = threading.Timer(START_SECONDS, close_window or int)
+    timer = threading.Timer(START_SECONDS, windows.close)
     timer.start()
-    link.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    _, status, usage = os.wait4(pid, 0)
+    cpu_ns = [round(usage.ru_utime * 1e9), round(usage.ru_stime * 1e9)]
+    link.send({"status": os.waitstatus_to_exitcode(status), "cpu_ns": cpu_ns})
     timer.cancel()
     timer.join()
-    if close_window:
-        close_window()
-    if any(word.endswith("::async") for word in plan["words"]):
-        _await_reports(Path(plan["directory"], LOG), Path(plan["output"]))
+    windows.close()
+    windows.await_reports()
     sys.exit(0)
-
-
-def _await_reports(log: Path, output: Path) -> None:
-    """nsys ends with this process, and drops the report that it was writing meanwhile."""
-    said, said_at = b"", time.monotonic()
-    with contextlib.suppress(OSError):
-        while True:
-            if (now_said := log.read_bytes()) != said:
-                said, said_at = now_said, time.monotonic()
-            started, ended = said.count(b"range started"), said.count(b"range ended")
-            # It says so late that a report is done. But it removes the report's raw stream at once.
-            streams_gone = sum(not os.path.exists(path) for path in re.findall(rb"Generating '(.+?)'", said))
-            saved = min(streams_gone, len(list(output.glob("timeline.*"))))
-            # A window that the command left open is saved only after this process has ended.
-            patience_s = _SILENT_REPORT_S if ended > saved else _SILENT_WINDOW_S
-            if saved >= started or time.monotonic() - said_at > patience_s:
-                return
-            time.sleep(0.05)
 
 
 def _command_environment(plan: dict[str, Any]) -> dict[str, str]:
@@ -82,28 +59,11 @@ def _command_environment(plan: dict[str, Any]) -> dict[str, str]:
     for name in ("LD_PRELOAD", "PYTHONPATH"):
         if name in held and from_tool.get(name):
             environment[name] = f"{held[name]}:{from_tool[name]}"
-    if _INJECTION in from_tool:
-        environment[_INJECTION] = from_tool[_INJECTION]  # The recorder takes it back, and passes each range on.
+    if INJECTION in from_tool:
+        environment[INJECTION] = from_tool[INJECTION]  # The recorder takes it back, and passes each range on.
     if plan["tool"] == "nvprof" and not plan["has_probe"]:
         environment["MPIPROF_NVPROF_SECONDS"] = str(START_SECONDS)
     return environment
-
-
-def _open_window(plan: dict[str, Any]) -> Callable[[], None] | None:
-    """Starts nsys's capture for a program that has no probe to do it. Returns what ends it."""
-    recorder = json.loads(plan["held"]["MPIPROF_PROBE"])["recorder"]
-    if not recorder or _INJECTION not in os.environ:
-        return None
-    os.environ[_NEXT_TOOL] = os.environ[_INJECTION]
-    library = ctypes.CDLL(recorder)
-    library.mpiprof_range_start.restype = ctypes.c_uint64
-    still_open = [ctypes.c_uint64(library.mpiprof_range_start(b"tracer window"))]
-
-    def close() -> None:
-        while still_open:
-            library.mpiprof_range_end(still_open.pop())
-
-    return close
 
 
 def _start(plan: dict[str, Any], environment: dict[str, str], received: list[int]) -> int:
@@ -121,6 +81,10 @@ def _start(plan: dict[str, Any], environment: dict[str, str], received: list[int
     try:
         die_with_us()
         os.setpgid(0, 0)
+        os.umask(plan["umask"])  # nsys clears it.
+        for limit, values in plan["limits"]:
+            with contextlib.suppress(ValueError):
+                resource.setrlimit(limit, values)
         for one, number in zip(out_of_the_way, numbers, strict=True):
             os.dup2(one, number)
         for number in set(signal.Signals) - {signal.SIGKILL, signal.SIGSTOP}:

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import json
 import os
+import resource
 import select
 import signal
 import socket
@@ -37,20 +38,20 @@ def run(plan_json: str, command: list[str], inside: list[str]) -> NoReturn:
     try:
         link = tool.start([*plan["words"], *inside], descriptors)
         socket.send_fds(link.socket, [b"."], descriptors)
-        ignored = [n for n in signal.Signals if signal.getsignal(n) == signal.SIG_IGN and n not in IGNORED_BY_PYTHON]
-        link.send(plan | {"command": command, "descriptors": descriptors, "ignored": ignored, "blocked": [*mask]})
+        link.send(plan | _inheritance() | {"command": command, "descriptors": descriptors, "blocked": [*mask]})
     except OSError as error:
         tool.kill()
         tool.note(pid=None, problem=str(error))
         _run_bare(command, given_environment() | plan["held"], mask)
     stopping = threading.Event()
     threading.Thread(target=_relay, args=(link, tool, stopping), daemon=True).start()
-    pid, status = link.receive(), link.receive()
-    if status is None:  # The inside was killed, which kills the command, but not what that started.
-        status = -signal.SIGKILL
+    pid, ending = link.receive(), link.receive()
+    if ending is None:  # The inside was killed, which kills the command, but not what that started.
+        ending = {"status": -signal.SIGKILL}
         with contextlib.suppress(OSError, TypeError):
             os.killpg(pid, signal.SIGKILL)
-    tool.note(status=status)
+    tool.note(**ending)
+    status = ending["status"]
     deadline = time.monotonic() + (_REPORT_AFTER_FAILURE_S if status else _REPORT_S)
     # After SIGTERM a launcher's SIGKILL is a moment away, and the supervisor has yet to note how the rank ended.
     while not stopping.is_set() and time.monotonic() < deadline:
@@ -76,7 +77,7 @@ class _Tool:
             for number in set(descriptors) - {0, 1, 2}:
                 os.dup2(0, number)  # Kept taken, so that no descriptor of the tool's gets the same number.
 
-        # nsys leaves the command's ancestor an orphan, whose CPU time would be lost with it.
+        # nsys leaves orphans, which would stay as zombies in a container with no init.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         ours, theirs = socket.socketpair()
         with ours, theirs, open(self.directory / nvidia_tools.LOG, "ab") as log:
@@ -117,6 +118,17 @@ class _Tool:
         if self._process and self._process.poll() is None:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
+
+
+def _inheritance() -> dict[str, object]:
+    """What a process hands down, and a tool may change on the way."""
+    os.umask(umask := os.umask(0))
+    limits = (resource.RLIMIT_NOFILE, resource.RLIMIT_CORE, resource.RLIMIT_STACK, resource.RLIMIT_MEMLOCK)
+    return {
+        "umask": umask,
+        "limits": [(limit, resource.getrlimit(limit)) for limit in limits],
+        "ignored": [n for n in set(signal.Signals) - IGNORED_BY_PYTHON if signal.getsignal(n) == signal.SIG_IGN],
+    }
 
 
 def _inherited_descriptors() -> list[int]:

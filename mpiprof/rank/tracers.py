@@ -38,6 +38,7 @@ class ToolState(msgspec.Struct, frozen=True, kw_only=True):
     outside_pid: int | None = None
     problem: str | None = None  # why the command ran without the tool
     status: int | None = None  # the command's; -N after signal N
+    cpu_ns: tuple[int, int] | None = None  # its user and system time
 
 
 def under_tracer(
@@ -73,6 +74,12 @@ def command_status(rank_dir: Path, status: int) -> int:
     """The command's own, even if the rank was killed afterwards, while the tool wrote its report."""
     state = raw.load(rank_dir / nvidia_tools.STATE, ToolState)
     return status if state is None or state.status is None else state.status
+
+
+def command_cpu_ns(rank_dir: Path) -> tuple[int, int] | None:
+    """User and system time of a command under a tool. The supervisor's own figure may lack it, or hold the tool's."""
+    state = raw.load(rank_dir / nvidia_tools.STATE, ToolState)
+    return state.cpu_ns if state else None
 
 
 def runs_python(command: list[str]) -> bool:

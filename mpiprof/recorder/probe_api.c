@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "nvprof_switch.h"
 #include "nvtx.h"
 #include "nvtx_chain.h"
 
@@ -18,7 +19,7 @@
 
 static pthread_once_t started = PTHREAD_ONCE_INIT;
 static word own_domain;
-static uint64_t open_window; /* its id, if another tool has it too */
+static uint64_t open_window; /* its id */
 static nvtx_function functions[NVTX_MODULES][TOOL_SLOTS], *slots[NVTX_MODULES][TOOL_SLOTS + 1];
 
 static int get_functions(int module, nvtx_function ***table, unsigned *last_slot) {
@@ -78,28 +79,43 @@ static void pass_clock_on(void) {
 }
 
 /* nsys holds the thread for up to a second while it starts or stops a capture. That time is not the job's. */
-static void own_time_since(uint64_t start_ns) { mpiprof_range_at(OWN_TIME, start_ns, now_ns()); }
+static void own_time_since(uint64_t start_ns) {
+    if (LOAD(next_tool[CORE2][DOMAIN_START])) mpiprof_range_at(OWN_TIME, start_ns, now_ns());
+}
+
+static uint64_t start_window(struct domain *own) {
+    uint64_t asked_ns = now_ns();
+    switch_nvprof(true);
+    uint64_t passed = (uint64_t)pass_text_on(DOMAIN_START, WINDOW);
+    pass_clock_on();
+    own_time_since(asked_ns);
+    uint64_t id = range_start(EVENTS, own, text_of(WINDOW), passed);
+    STORE(open_window, id);
+    return id;
+}
+
+static void end_window(uint64_t id) {
+    uint64_t asked_ns = now_ns();
+    pass_clock_on();
+    pass_on(CORE2, DOMAIN_END, own_domain, (word)id);
+    switch_nvprof(false);
+    own_time_since(asked_ns);
+}
 
 uint64_t mpiprof_range_start(const char *text) {
     struct domain *own = domain();
+    if (!strcmp(text, WINDOW)) return start_window(own);
     enum journal_id journal = journal_for(text);
-    uint64_t window_asked_ns = LOAD(next_tool[CORE2][DOMAIN_START]) && !strcmp(text, WINDOW) ? now_ns() : 0;
-    uint64_t passed = (uint64_t)pass_text_on(DOMAIN_START, text);
-    if (window_asked_ns) {
-        pass_clock_on();
-        own_time_since(window_asked_ns);
-        STORE(open_window, passed);
-    }
-    uint64_t id = range_start(journal, own, text_of(text), passed);
+    uint64_t id = range_start(journal, own, text_of(text), (uint64_t)pass_text_on(DOMAIN_START, text));
     return journal == STEPS ? id | IN_STEPS_JOURNAL : id;
 }
 
 void mpiprof_range_end(uint64_t id) {
     range_end(id & IN_STEPS_JOURNAL ? STEPS : EVENTS, id & ~IN_STEPS_JOURNAL);
-    uint64_t window_ended_ns = id && id == LOAD(open_window) ? now_ns() : 0;
-    if (window_ended_ns) pass_clock_on();
-    pass_on(CORE2, DOMAIN_END, own_domain, (word)(id & ~IN_STEPS_JOURNAL));
-    if (window_ended_ns) own_time_since(window_ended_ns);
+    if (id && id == LOAD(open_window))
+        end_window(id);
+    else
+        pass_on(CORE2, DOMAIN_END, own_domain, (word)(id & ~IN_STEPS_JOURNAL));
 }
 
 void mpiprof_mark(const char *text) {

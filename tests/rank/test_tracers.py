@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import signal
 import sqlite3
 import subprocess
 from collections import Counter
@@ -18,11 +19,12 @@ from mpiprof import recorder
 from mpiprof.rank import nvidia_tools
 from mpiprof.rank.identity import Identity
 from mpiprof.rank.settings import Settings
-from mpiprof.rank.tracers import runs_python, under_tracer
+from mpiprof.rank.tracers import command_cpu_ns, runs_python, under_tracer
 from mpiprof.recorder import layout
+from mpiprof.trace.store import open_run
 from tests.rigs import nvidia
 from tests.rigs.environments import bin_dir, public_traces
-from tests.rigs.jobs import compiled, mpicc, nvtx_headers, processes_of, python_job, recorded, rows
+from tests.rigs.jobs import compiled, mpicc, nvtx_headers, processes_of, python_job, recorded, rows, running
 
 JOBS = Path(__file__).parent / "jobs"
 ARGUMENTS = ["a %p", "", "%q{HOME}", "--help"]
@@ -31,7 +33,7 @@ ARGUMENTS = ["a %p", "", "%q{HOME}", "--help"]
 def python_under(tool, directory, mpi, ending, *options, **more):
     command = [bin_dir(mpi) / "python", JOBS / "under_tools.py", ending, *ARGUMENTS]
     options = ["-np", 2, "--tracer", tool, "--steps", "2:4", *options]
-    return recorded(directory, *options, *command, env=nvidia.on_path(tool), input="typed\n", **more)
+    return recorded(directory, *options, *command, env=nvidia.on_path(tool), input="typed\n", umask=0o027, **more)
 
 
 def counts(run, rank, kind):
@@ -39,7 +41,7 @@ def counts(run, rank, kind):
 
 
 def in_nsys_file(run, rank):
-    (path,) = run.directory.glob(f"ranks/{rank}/timeline.{rank}.*.sqlite")
+    path = run.directory / f"ranks/{rank}/timeline.{rank}.1.sqlite"
     with contextlib.closing(sqlite3.connect(path)) as file:
         names = "select coalesce(text, value) from NVTX_EVENTS left join StringIds on textId = id where end is not null"
         return Counter(name for (name,) in file.execute(names))
@@ -57,12 +59,17 @@ def python_run(request, tmp_path_factory):
 class TestPython:
     def test_job_keeps_its_stdout_stdin_arguments_and_signals(self, python_run):
         assert list(map(json.loads, python_run[2].stdout.splitlines())) == [
-            {"rank": rank, "arguments": ARGUMENTS, "stdin": stdin, "signals": ["SIGUSR2"]}
+            {"rank": rank, "arguments": ARGUMENTS, "stdin": stdin, "signals": ["SIGUSR2"], "umask": 0o027}
             for rank, stdin in enumerate(["typed\n", None])
         ]
 
     def test_exit_status_survives(self, python_run):
         assert python_run[1].manifest.ranks[1].exit_code == 7
+
+    def test_commands_own_cpu_time_is_known(self, python_run):
+        tool, run, _ = python_run
+        if tool != "ncu":  # Without a GPU it runs nothing.
+            assert 0 < command_cpu_ns(run.directory / "ranks/0")[0] <= run.manifest.ranks[0].user_ns
 
     def test_every_range_and_call_appears_once(self, python_run):
         _, run, _ = python_run
@@ -169,9 +176,28 @@ def test_real_ncu_reads_the_filter_as_python_does():
     assert (kernels(nvidia_tools.NOT_NCCL), kernels(not_addc)) == (1, 0)
 
 
-def test_nvprof_is_stopped_in_a_compiled_program_after_its_time(tmp_path):
-    driver = tmp_path / "libcuda.so.1"
-    subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{driver.name}", "-o", driver, JOBS / "stand_in_cuda.c"])
+@pytest.fixture
+def driver(tmp_path):
+    path = tmp_path / "libcuda.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-o", path, JOBS / "stand_in_cuda.c"])
+    return path
+
+
+@pytest.mark.slow
+def test_nvprof_follows_the_window_though_the_loops_thread_has_no_context(tmp_path, driver):
+    source = f"""
+        import ctypes, mpiprof
+        ctypes.CDLL("{driver}")
+        for step in range(1, 5):
+            with mpiprof.step():
+                print(step, flush=True)
+    """
+    options = ["-np", 1, "--tracer", "nvprof", "--steps", "2:3", *python_job(tmp_path, source, "mpich")]
+    _, result = recorded(tmp_path, *options, env=nvidia.on_path("nvprof"))
+    assert result.stdout.split() == ["1", "started", "2", "3", "stopped", "4"]
+
+
+def test_nvprof_is_stopped_in_a_compiled_program_after_its_time(tmp_path, driver):
     (tmp_path / "waits.c").write_text(
         "#include <mpi.h>\n#include <stdio.h>\nint main(void) { getchar(); MPI_Wtime(); }"
     )
@@ -196,3 +222,20 @@ def test_python_is_seen_behind_wrappers(tmp_path, monkeypatch, command, script, 
     monkeypatch.chdir(tmp_path)
     Path("job.sh").write_text(script)
     assert runs_python(command) == expected
+
+
+@pytest.mark.slow
+def test_ctrl_c_in_the_window_keeps_nsyss_report(tmp_path):
+    source = """
+        import time, mpiprof
+        while True:
+            with mpiprof.step():
+                print(flush=True)
+                time.sleep(0.1)
+    """
+    options = ["-np", 1, "--tracer", "nsys", "--steps", "1:9999", *python_job(tmp_path, source, "mpich")]
+    with running(tmp_path, *options, env=nvidia.on_path("nsys")) as process:
+        assert [process.stdout.readline() for _ in range(3)] == ["\n"] * 3
+        process.send_signal(signal.SIGINT)
+        process.communicate()
+    assert {"step 1", "step 2"} <= set(in_nsys_file(open_run(tmp_path / "run"), 0))

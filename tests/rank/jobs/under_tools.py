@@ -31,6 +31,7 @@ while not received and time.monotonic() < deadline:
     time.sleep(0.01)
 time.sleep(0.2)
 given = {"arguments": sys.argv[2:], "stdin": sys.stdin.readline() if world.rank == 0 else None, "signals": received}
+given["umask"] = os.umask(0)
 for rank, one in enumerate(world.gather(given) or []):
     print(json.dumps({"rank": rank, **one}), flush=True)
 world.Barrier()

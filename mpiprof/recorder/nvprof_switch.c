@@ -1,5 +1,6 @@
-/* Only the process itself can stop nvprof's trace. In Python the probe does; in a compiled MPI program, this timer. */
-#include "platform.h"
+/* Only the process itself can start and stop nvprof's trace: at the probe's window, or, in a compiled MPI program,
+   on a timer. */
+#include "nvprof_switch.h"
 
 #include <signal.h>
 #include <stdlib.h>
@@ -14,39 +15,45 @@ OLDEST(pthread_detach)
 
 static unsigned limit_s;
 
-/* cuProfilerStop acts on the calling thread's context, so this thread borrows each one that the program has. */
-static int for_each_context(void *driver, bool stop) {
+/* These functions act on the calling thread's context, and it may have none. So it borrows each that the process has.
+   Returns how many there are. With no function, it only counts them. */
+static int in_each_context(const char *function) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOLOAD | RTLD_LAZY);
+    if (!driver) return 0;
     int (*count_devices)(int *) = dlsym(driver, "cuDeviceGetCount");
     int (*get_state)(int, unsigned *, int *) = dlsym(driver, "cuDevicePrimaryCtxGetState");
     int (*retain)(void **, int) = dlsym(driver, "cuDevicePrimaryCtxRetain");
     int (*release)(int) = dlsym(driver, "cuDevicePrimaryCtxRelease");
-    int (*make_current)(void *) = dlsym(driver, "cuCtxSetCurrent");
-    int (*stop_profiler)(void) = dlsym(driver, "cuProfilerStop");
+    int (*push)(void *) = dlsym(driver, "cuCtxPushCurrent_v2");
+    int (*pop)(void **) = dlsym(driver, "cuCtxPopCurrent_v2");
+    int (*call)(void) = function ? dlsym(driver, function) : NULL;
     int devices = 0, contexts = 0;
-    if (!count_devices || !get_state || !retain || !release || !make_current || !stop_profiler) return 0;
-    if (count_devices(&devices)) return 0;
+    if (!count_devices || !get_state || !retain || !release || !push || !pop || count_devices(&devices)) devices = 0;
     for (int device = 0; device < devices; device++) {
         unsigned flags;
         int is_active = 0;
         void *context;
         if (get_state(device, &flags, &is_active) || !is_active) continue;
         contexts++;
-        if (!stop || retain(&context, device)) continue;
-        if (!make_current(context)) stop_profiler();
-        make_current(NULL);
+        if (!call || retain(&context, device)) continue;
+        if (!push(context)) {
+            call();
+            pop(&context);
+        }
         release(device);
     }
+    dlclose(driver);
     return contexts;
 }
 
+void switch_nvprof(bool on) {
+    if (getenv("NVPROF_ID")) in_each_context(on ? "cuProfilerStart" : "cuProfilerStop");
+}
+
 static void *stop_in_time(void *unused) {
-    void *driver = NULL;
-    while (!driver || !for_each_context(driver, false)) {
-        usleep(POLL_MICROSECONDS);
-        if (!driver) driver = dlopen("libcuda.so.1", RTLD_NOLOAD | RTLD_LAZY);
-    }
+    while (!in_each_context(NULL)) usleep(POLL_MICROSECONDS);
     sleep(limit_s);
-    for_each_context(driver, true);
+    in_each_context("cuProfilerStop");
     return unused;
 }
 
