@@ -59,7 +59,7 @@ def _log(rank_dir: Path) -> list[Capture]:
     for line in path.read_bytes().splitlines() if path.is_file() else ():
         try:
             lines.append(msgspec.json.decode(line, type=Capture))
-        except ValueError:  # A killed rank may leave half a line.
+        except (msgspec.DecodeError, ValueError):  # A killed rank may leave half a line.
             continue
     return lines
 
