@@ -26,8 +26,11 @@ class Crowding:
 
     @property
     def starved(self) -> bool:
-        least, times_peers = (0.4, 4) if self.packed else (0.2, 2.5)
-        return self.explained >= 0.5 and self.stalled >= max(least, times_peers * self.peers_stalled)
+        if self.packed:
+            alone = self.stalled >= max(0.4, 4 * self.peers_stalled)
+        else:  # A rank's own threads keep one another waiting too.
+            alone = self.stalled >= self.peers_stalled + 0.2 and self.peers_stalled < 0.4
+        return alone and self.explained >= 0.5
 
     @property
     def unlucky(self) -> bool:

@@ -81,7 +81,9 @@ def spikes(own: Floats, length: Floats, floor_ns: float, rotation: bool) -> list
     holders = np.flatnonzero(lost >= SMALLEST_SHARE * length.sum())
     if 0 < len(holders) <= len(own) // 2:
         others = np.delete(excess, holders, axis=0)
-        named = [rank for rank in holders if _is_its_own(excess[rank, late[rank]], others, size)]
+        # The worst steps of a rank that is always a little slow are no delays of their own.
+        apart = [rank for rank in holders if late[rank].all() or np.median(excess[rank, ~late[rank]]) < size / 4]
+        named = [rank for rank in apart if _is_its_own(excess[rank, late[rank]], others, size)]
         if named:
             return [delay(OCCASIONAL, np.array([rank])) for rank in named]
     ranks = np.flatnonzero(late.any(axis=1))

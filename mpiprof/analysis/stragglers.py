@@ -158,7 +158,7 @@ class _Trial:
         # A scheduler's bad placement lasts a while; it does not come back again and again to one rank.
         episodes = len(stretches(np.flatnonzero(delay.late[0])))
         if delay.pattern == OCCASIONAL and episodes >= ENOUGH_PERIODS:
-            return False
+            return crowding.unlucky
         repeats = episodes if delay.pattern == OCCASIONAL else delay.late.sum()
         return not (high - low <= 0.3 * middle and middle >= 1.5 * _ACCIDENT_NS and repeats >= 3)
 
