@@ -17,6 +17,7 @@ STOPPED, SILENT, UNSEEN = "is stopped", "has fallen silent", "has no files here"
 _RECENT_STEPS = 50
 _RECENT_COLLECTIVES = 256
 _LEAST_REPEATS = 3
+_MANY_VOTES = 100
 _STILL_POLLING_NS = 5 * SECOND_NS
 # Less than this is a progress bar or a loop that watches a file. MPI over TCP counts, and so Horovod's polls.
 _IO_SPAN_NS = 4 * SECOND_NS
@@ -79,7 +80,10 @@ def position_at(rank: int, trace: Trace, now_ns: int, started_ns: int, has_horov
     events = events.filter(~(_IS_OWN & _NAME.is_in([OWN_TIME, TRACER_WINDOW, GARBAGE_COLLECTION])))
     # Horovod's own thread never rests, and it is not where the script waits. Only the data that it moves counts.
     moves_data = pl.col("reduction").eq_missing("MPI_SUM") & ~pl.col("is_open")
-    is_polling = (pl.col("track").str.starts_with("MPI (Horovod") & ~moves_data) | ((_KIND == "horovod") & _IS_POLL)
+    # Where the probe could not name that thread, its votes give it away.
+    votes = (pl.col("track") != "MPI") & (pl.col("reduction").eq_missing("MPI_BAND").sum().over("track") > _MANY_VOTES)
+    on_its_thread = pl.col("track").str.starts_with("MPI (Horovod") | votes
+    is_polling = (on_its_thread & ~moves_data) | ((_KIND == "horovod") & _IS_POLL)
     events = events.filter(~is_polling.fill_null(False))
     moves = events.filter(~_IS_POLL)
     times = pl.concat([moves["start_ns"], moves.filter(~pl.col("is_open")).select(_END).to_series()]).sort()

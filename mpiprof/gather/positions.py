@@ -47,7 +47,7 @@ class RawRank:
     def how_it_ended(self) -> str | None:
         if not self.state.ended:
             return None
-        failure = find_failure(self.directory, self.state)
+        failure = find_failure(self.directory, self.state, Trace().events)
         return f"has died ({failure.message})" if failure else f"has ended with status {self.state.exit_code}"
 
 
@@ -65,12 +65,15 @@ def for_each(function: Callable[[T], R], ranks: Iterable[T]) -> list[R]:
         return list(pool.map(function, ranks))
 
 
-def read_position(rank: RawRank, now_ns: int) -> Position:
+def read_position(rank: RawRank, now_ns: int | None = None) -> Position:
+    """By default at the latest moment that the rank's files show."""
     try:
-        trace = recorder_tail.read(rank.directory, max(now_ns, rank.last_seen_ns))
+        trace = recorder_tail.read(rank.directory, rank.last_seen_ns)
     except (OSError, ValueError, pl.exceptions.PolarsError):  # Its files are damaged, or were removed just now.
         trace = Trace()
-    has_horovod = bool(raw.probe_notes(rank.directory, "horovod_started"))
+    if now_ns is None:
+        now_ns = max(rank.last_seen_ns, trace.events.select((pl.col("start_ns") + pl.col("dur_ns")).max()).item() or 0)
+    has_horovod = bool(recorder_tail.horovod_notes(rank.directory))
     position = position_at(rank.state.rank, trace, now_ns, rank.state.started.monotonic_ns, has_horovod)
     lately = trace.counters.filter(pl.col("time_ns") <= now_ns).sort("time_ns").group_by("name").tail(20)
     use = dict(lately.group_by("name").agg(pl.col("value").mean()).iter_rows())
@@ -103,7 +106,7 @@ def final_positions(ranks: list[RawRank]) -> list[Position]:
 
     def final(rank: RawRank) -> Position:
         if rank.state.exit_code == 0 and not rank.state.stopped_by:
-            return replace(read_position(rank, rank.last_seen_ns), fate=rank.how_it_ended, waits=())
+            return replace(read_position(rank), fate=rank.how_it_ended, waits=())
         position = read_position(rank, (rank.state.stopped_ns or rank.last_seen_ns) - _ENDING_NS)
         if lifetime_ns(rank) + _LEFT_EARLY_NS > longest_ns:
             return position
@@ -119,8 +122,10 @@ def note_final_hang(run_dir: Path) -> None:
         return
     ended_well = all(rank.state.exit_code == 0 and not rank.state.stopped_by for rank in ranks)
     standstill = None if ended_well else explain(final_positions(ranks), max(rank.state.size for rank in ranks))
+    # If nobody waited and a rank then went on to end by itself, the job was only busy.
+    went_on = any(rank.state.ended and not rank.state.stopped_by for rank in ranks)
     with contextlib.suppress(OSError):
-        if standstill and standstill.is_hang:
+        if standstill and standstill.is_hang and (standstill.waiting or not went_on):
             save_hang(run_dir, standstill, ended_the_job=False)
         elif saved:
             (run_dir / HANG_FILE).unlink()

@@ -68,8 +68,8 @@ def capture(
     except FileExistsError:
         raise _under_way() from None
     extent = f"steps {request.first} to {request.last}" if request.first else f"{request.seconds:g} s"
-    tell(f"capturing {extent} on {wording.ranks(request.ranks or ())}. Ctrl-C ends only the waiting.")
-    results |= _await(run_dir, name, set(request.ranks or ()))
+    tell(f"capturing {extent} on {wording.ranks(request.ranks)}. Ctrl-C ends only the waiting.")
+    results |= _await(run_dir, name, set(request.ranks))
     return Capture(name, results, _write(run_dir, name, results))
 
 
@@ -96,7 +96,7 @@ def _ready_ranks(run_dir: Path, wanted: set[int]) -> list[RawRank]:
 
     def is_starting(rank: RawRank) -> bool:
         is_young = rank.last_seen_ns - rank.state.started.monotonic_ns < _START_UP_S * SECOND_NS
-        return is_young and not _said(rank, READY) and read_position(rank, rank.last_seen_ns).rhythm_ns is None
+        return is_young and not _said(rank, READY) and read_position(rank).rhythm_ns is None
 
     deadline = time.monotonic() + _START_UP_S
     while True:
@@ -123,7 +123,7 @@ def _why_not(job: LiveJob, number: int, is_by_default: bool) -> Result:
 def _request(ranks: list[RawRank], steps: int | None, seconds: float | None) -> Request:
     """Names steps far enough ahead that the fastest rank cannot have begun them when the request reaches it."""
     began, ages_s = time.monotonic(), [staleness_s(rank) for rank in ranks]
-    positions = for_each(lambda rank: read_position(rank, rank.last_seen_ns), ranks)
+    positions = for_each(lambda rank: read_position(rank), ranks)
     numbers = [rank.state.rank for rank in ranks]
     step_s = max(position.step_ns or 0 for position in positions) / SECOND_NS
     is_stepping = all(p.step and p.quiet_ns < max(LEAST_HANG_NS, 10 * (p.step_ns or 0)) for p in positions)
@@ -153,6 +153,8 @@ def _await(run_dir: Path, name: str, waiting: set[int]) -> dict[int, Result]:
         for rank in (rank for rank in job.ranks if rank.state.rank in waiting):
             said = answers(rank, name)
             ending = next((answer.message for answer in said if answer.event == ENDED), None)
+            if not all((rank.directory / answer.file).exists() for answer in said if answer.file):
+                ending = None  # It is on its way from the rank's local disk.
             if ending is None and rank.state.rank not in living:
                 ending = "the rank ended first"
             if not said and time.monotonic() > deadline:
@@ -160,6 +162,8 @@ def _await(run_dir: Path, name: str, waiting: set[int]) -> dict[int, Result]:
             if ending is not None:
                 results[rank.state.rank] = _result(said, ending, tool)
         waiting = waiting - set(results)
+        if gone := waiting - {rank.state.rank for rank in job.ranks}:
+            raise MpiprofError(f"the files of {wording.ranks(gone)} have been removed from {run_dir}.")
     return results
 
 

@@ -18,7 +18,7 @@ _UNANSWERED_S = 15
 class Request(msgspec.Struct, frozen=True, kw_only=True):
     """For steps `first` to `last`, or from now for `seconds`."""
 
-    ranks: list[int] | None = None
+    ranks: list[int]
     first: int | None = None
     last: int | None = None
     seconds: float | None = None

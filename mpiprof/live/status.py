@@ -82,7 +82,7 @@ def look(run_dir: Path) -> tuple[Status, Standstill | None]:
 
 def _positions(ranks: list[RawRank], silent: dict[int, float]) -> list[Position]:
     def position(rank: RawRank) -> Position:
-        state, found = rank.state, read_position(rank, rank.last_seen_ns)
+        state, found = rank.state, read_position(rank)
         if state.rank in silent:
             fate = STOPPED if is_stopped(local_process(state.supervisor_pid, state)) else SILENT
             return replace(found, fate=fate, quiet_ns=found.quiet_ns + round(silent[state.rank] * SECOND_NS))
@@ -132,7 +132,7 @@ def _plain_message(state: str, exit_code: int | None, rows: list[RankStatus]) ->
     if state == RUNNING:
         return "no rank has waited long for another." if rows else "no rank has started yet."
     if exit_code is None:
-        return "the job's processes are gone and left no exit status, as after SIGKILL or the loss of a host."
+        return "no rank gives a sign of life and there is no exit status, as after SIGKILL or the loss of a host."
     return f"the job ended with status {exit_code}."
 
 

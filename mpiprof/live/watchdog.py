@@ -60,7 +60,7 @@ def end_if_hung(run_dir: Path, timeout_s: float, job_ended: threading.Event, has
 def _quiet_of_any_s(run_dir: Path) -> float:
     living = [rank for rank in raw_ranks(run_dir) if not rank.state.ended]
     rank = random.choice(living) if living else None
-    return read_position(rank, rank.last_seen_ns).quiet_ns / SECOND_NS if rank else 0
+    return read_position(rank).quiet_ns / SECOND_NS if rank else 0
 
 
 def _quiet_s(status: Status) -> float:

@@ -6,7 +6,7 @@ import sys
 from _thread import get_ident
 from time import monotonic_ns
 
-from . import hooks
+from . import hooks, stack_access
 from .process import Process
 from .ranges import INPUT, Ranges
 from .steps import Steps
@@ -27,11 +27,14 @@ class Probe:
         self.finish = self.process.guarded("exit handler", self._finish)
         self.windows = Windows(self.process, self.ranges, self.finish)
         self.steps = Steps(self.process, self.ranges, self.windows)
+        self.windows.when_offered = self.process.guarded("captures", self._take_captures)
         self.tracers: dict[str, Tracer] = {}
         self.before_finish: Callable[[], None] = lambda: None
         self.at_finish: list[Callable[[], None]] = []
         self.has_failed = self.is_validating = False
         self._is_fetching = self._is_finished = False
+        if not self.ranges.mpi_is_live():
+            self.process.guarded("access to its stack", stack_access.allow_supervisor)()
 
     def when_imported(self, module: str, part: str, install: Callable[[Any], object]) -> None:
         self.imports.after(module, self.process.guarded(part, install))
@@ -71,6 +74,17 @@ class Probe:
             return result
 
         hooks.replace(owner, method, fetch)
+
+    def _take_captures(self) -> None:
+        """Only a process that has a tracer gets the thread that listens for them."""
+        if self.windows.has_tracer:
+            from .captures import Captures
+
+            self.windows.when_offered = lambda: None
+            Captures(self.process, self.steps, self.windows).listen()
+        elif self.process.settings["tracer"] == "none":
+            self.windows.when_offered = lambda: None
+            self.process.log("tracer_off")
 
     def _finish(self) -> None:
         self.before_finish()

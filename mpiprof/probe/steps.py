@@ -11,6 +11,7 @@ from time import monotonic_ns
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections import deque
     from typing import Any, Hashable
 
     from .process import Process
@@ -41,6 +42,7 @@ class Steps:
         self._process, self._ranges, self._windows = process, ranges, windows
         self.source = NO_SOURCE
         self.thread = get_ident()  # the one that runs the loop
+        self.untraced_ns: deque[int] | None = None  # takes the time of each step outside a window
         self._closed = 0  # steps before the open one
         self._open: _Step | None = None
         self._input_ns: int | None = None  # when the script began to fetch what may be the next step's batch
@@ -182,6 +184,8 @@ class Steps:
         self._ranges.end(step.range_id)
         self._open = None
         self._closed += count
+        if self.untraced_ns is not None and count and not self._windows.is_open:
+            self.untraced_ns.append(((end_ns or monotonic_ns()) - step.start_ns) // count)
         return self._windows.after_step(self._closed)
 
     def _note(self, text: bytes, time_ns: int) -> None:

@@ -20,6 +20,7 @@ class Request:
     def __init__(self, name: str, first: int = 0, last: float = float("inf"), seconds: float | None = None) -> None:
         self.name, self.first, self.last, self.seconds = name, first, last, seconds
         self.parts = 0  # more than one, if the script's own profiler came in between
+        self.problem: str | None = None  # why the tracer would not start
 
 
 class Window:
@@ -27,6 +28,7 @@ class Window:
         self.request, self.tracer, self.is_fallback, self.range_id = request, tracer, is_fallback, range_id
         self.start_ns = self._progress_ns = monotonic_ns()
         self.steps = self._longest_step_ns = 0
+        self.first = self.last = 0  # the numbers of its steps
         self._thread = get_ident()
         self._as_fallback: tuple[Request, int] | None = None
 
@@ -41,8 +43,9 @@ class Window:
         if self._as_fallback and self.request.first and not self.steps:
             (self.request, self.start_ns), self.is_fallback = self._as_fallback, True
 
-    def count_step(self) -> None:
+    def count_step(self, first: int, last: int) -> None:
         now = monotonic_ns()
+        self.first, self.last = self.first if self.steps else first, last
         self._longest_step_ns = max(self._longest_step_ns, now - self._progress_ns)
         self.steps, self._progress_ns = self.steps + 1, now
 

@@ -40,11 +40,12 @@ class Windows:
         self._tracer: Tracer | None = NvidiaTool(self._choice) if self.under_nvidia_tool else None
         self._tracer_is_busy = False  # whether its framework has done any work
         first, last = process.settings["steps"] or DEFAULT_STEPS
-        self._planned = Request(f"steps_{first}-{last}", first, last)
-        self._requests = [self._planned]
+        self.planned = Request(f"steps_{first}-{last}", first, last)
+        self._requests = [self.planned]
         self._fallback = Request("start", last=FALLBACK_STEPS)
         self._fallback_file: object = None
         self._wants_fallback = self._choice != "ncu" and not (self.under_nvidia_tool and process.settings["steps"])
+        self.when_offered: Callable[[], None] = lambda: None
         self._open: Window | None = None
         self._script_is_tracing = self._is_over = False
         self._has_rested = True  # whether a step has begun since the last stop
@@ -59,6 +60,17 @@ class Windows:
     @property
     def is_open(self) -> bool:
         return self._open is not None and not self._open.is_fallback
+
+    @property
+    def has_tracer(self) -> bool:
+        return self._tracer is not None
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why no window can open now."""
+        if self._script_is_tracing and not self.under_nvidia_tool:
+            return "the script's own profiler is running"
+        return "the job is ending, or its tracer has failed" if self._is_over else None
 
     def is_switching_here(self) -> bool:
         """Whether the caller was reached from mpiprof's own start or stop of a tracer."""
@@ -76,12 +88,14 @@ class Windows:
             return
         is_change = tracer is not self._tracer
         self._tracer, self._tracer_is_busy = tracer, is_busy
+        self.when_offered()
         if is_change and self._open and self._open.is_fallback:
             self._close(keep=False)
             self._wants_fallback = True
             self.open_fallback()
 
     def open_fallback(self) -> None:
+        self.when_offered()
         if self._wants_fallback and self._tracer and self._process.could_claim():
             self._wants_fallback = False
             self._start(self._fallback)
@@ -90,8 +104,20 @@ class Windows:
         """One that names no first step opens now, if the tracer allows; else it opens with the next step."""
         with self._lock:
             self._requests = [*self._requests, request]
-            if not request.first and self._tracer and self._tracer.any_thread:
-                self._start(request)
+            if not request.first:
+                self.open_now(request)
+
+    def open_now(self, request: Request) -> None:
+        if self._tracer and self._tracer.any_thread:
+            self._start(request)
+
+    def withdraw(self, request: Request) -> bool:
+        """Returns False, and leaves the request, while its window is open."""
+        with self._lock:
+            if self._open and self._open.request is request:
+                return False
+            self._forget(request)
+            return True
 
     def before_step(self, first: int, last: int) -> bool:
         """Returns whether a tracer took time to start."""
@@ -99,7 +125,7 @@ class Windows:
         took_time = request is not None and self._start(request)
         window = self._open
         if window is not None:
-            window.count_step()
+            window.count_step(first, last)
         self._has_rested = True
         return took_time
 
@@ -120,7 +146,7 @@ class Windows:
         window = self._open
         if window is None or count < window.request.last:
             return False
-        if window.is_fallback and (self.under_nvidia_tool or self._planned.first == count + 1):
+        if window.is_fallback and (self.under_nvidia_tool or self.planned.first == count + 1):
             return False  # The next step, if there is one, ends it without the cost of saving.
         return self._close()
 
@@ -130,9 +156,9 @@ class Windows:
 
     def recount(self) -> None:
         """Steps count from 1 again, so a window that the old count placed was in the wrong place."""
-        if self._open and self._open.request is self._planned and not self.under_nvidia_tool:
+        if self._open and self._open.request is self.planned and not self.under_nvidia_tool:
             self._close(keep=False)
-        self._requests = [self._planned, *(request for request in self._requests if request is not self._planned)]
+        self._requests = [self.planned, *(request for request in self._requests if request is not self.planned)]
 
     def script_starts(self) -> None:
         """A process has one profiler, and the script's own comes first."""
@@ -155,7 +181,7 @@ class Windows:
         """Saves what is open and opens no more. `steps` is how many the job had, if it ran to its end."""
         self._is_over = True
         self._close()
-        planned = self._planned
+        planned = self.planned
         if steps is None or steps >= planned.first or not (self._fallback.parts or self._process.has_claim):
             return
         if self._tracer:
@@ -174,7 +200,7 @@ class Windows:
     def _start(self, request: Request, keep_fallback: bool = False) -> bool:
         with self._lock:
             tracer, window = self._tracer, self._open
-            if tracer is None or self._is_over or (self._script_is_tracing and not self.under_nvidia_tool):
+            if tracer is None or self.obstacle or request.problem:
                 return False
             if window and (not window.is_fallback or request is self._fallback):
                 return False
@@ -199,6 +225,12 @@ class Windows:
         self._switching_thread = _thread.get_ident()
         try:
             tracer.start(stem)
+        except Exception as error:
+            if request is self.planned or request is self._fallback:
+                raise
+            # A profiler server of the script's own may be in the middle of a capture. The next one can work.
+            request.problem = f"the tracer would not start: {type(error).__name__}: {error}"
+            return False
         finally:
             self._switching_thread = None
         is_fallback = request is self._fallback
@@ -230,6 +262,7 @@ class Windows:
             try:
                 saved = self._switch_off(window.tracer, keep and (window.steps > 0 or not window.request.first))
                 extent = {"start_ns": window.start_ns, "end_ns": end_ns, "steps": window.steps}
+                extent.update(first=window.first, last=window.last)
                 self._process.log(
                     "window_closed", name=window.request.name, fallback=window.is_fallback, **extent, **saved
                 )

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+import msgspec
 import numpy as np
 import numpy.typing as npt
 
 from mpiprof.readers import horovod_calls, probe_ranges, recorder, samples
 from mpiprof.recorder import layout
 from mpiprof.recorder.definitions import read_definitions
-from mpiprof.trace import samples_format
+from mpiprof.trace import raw, samples_format
 from mpiprof.trace.samples_format import SAMPLES
 from mpiprof.trace.steps import with_steps
 from mpiprof.trace.tables import Trace
@@ -44,7 +45,13 @@ def read(rank_dir: Path, until_ns: int) -> Trace:
                 shutil.copyfile(process.with_suffix(layout.DEFINITIONS), copy.with_suffix(layout.DEFINITIONS))
         Path(scratch, SAMPLES).write_bytes(_newest_samples(rank_dir / SAMPLES))
         trace = Trace.joined([recorder.read(Path(scratch), until_ns), samples.read(Path(scratch))])
-    return with_steps(probe_ranges.interpret(horovod_calls.interpret(trace, rank_dir)))
+        # Given the whole log, Horovod's reader would go on to read all of Horovod's own timeline.
+        Path(scratch, raw.PROBE_LOG).write_bytes(b"\n".join(map(msgspec.json.encode, horovod_notes(rank_dir))))
+        return with_steps(probe_ranges.interpret(horovod_calls.interpret(trace, Path(scratch))))
+
+
+def horovod_notes(rank_dir: Path) -> list[raw.ProbeNote]:
+    return raw.probe_notes(rank_dir, "horovod_started")
 
 
 def _newest_samples(path: Path) -> bytes:

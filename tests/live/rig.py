@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import Popen
@@ -30,6 +31,7 @@ class Job:
         seen = {}
 
         def holds():
+            time.sleep(0.5)  # A look costs the jobs a tenth of a second for each rank.
             with contextlib.suppress(MpiprofError):
                 seen.update(self.status())
             assert self.process.poll() is None, self.process.communicate()

@@ -10,15 +10,15 @@ import pytest
 from mpiprof.trace.store import open_run
 from tests.live.rig import JOBS, started
 from tests.rigs.commands import MPIPROF, mpiprof, perfetto
-from tests.rigs.jobs import rows, wait_until
+from tests.rigs.jobs import compiled, rows, wait_until
 
 pytestmark = pytest.mark.slow
 MAX_BYTES = 4 * 2**20
 STEP_100 = "select count(*) as n from slice where name = 'step 100'"
 
 
-def long_job(directory, *options):
-    return started(directory, "-np", 2, "--max-size", MAX_BYTES, *options, JOBS / "long.py", directory / "end")
+def long_job(directory, *options, env=None):
+    return started(directory, "-np", 2, "--max-size", MAX_BYTES, *options, JOBS / "long.py", directory / "end", env=env)
 
 
 def advance(job, steps):
@@ -110,6 +110,22 @@ def test_the_job_outlives_its_run_directory(tmp_path):
         wait_until(lambda: shutil.rmtree(job.run, ignore_errors=True) or not job.run.exists())
         advance(job, 100)
         assert "Traceback" not in finish(job)[1]
+
+
+def test_a_stalled_file_system_does_not_stall_a_job_that_records_on_scratch(tmp_path):
+    library = compiled("cc", JOBS / "stalled_disk.c", tmp_path, "-shared", "-fPIC", "-ldl")
+    stalled, pulse = tmp_path / "stalled", tmp_path / "run/ranks/0/pulse.json"
+    env = {"LD_PRELOAD": str(library), "STALLED": str(tmp_path / "run"), "STALLED_WHILE": str(stalled)}
+    with long_job(tmp_path, "--scratch", tmp_path / "scratch", "--hang-timeout", 1, env=env) as job:
+        wait_until(pulse.exists)
+        stalled.touch()
+        reached = job.status()["ranks"][0]["step"] or 0
+        while advance(job, 20) < reached + 800:
+            pass
+        assert (job.status()["ranks"][0]["step"] or 0) < reached + 400
+        stalled.unlink()
+        steps = finish(job)[0]
+    assert [info.steps for info in open_run(job.run).manifest.ranks] == [steps, steps]
 
 
 def test_the_job_outlives_a_full_disk(tmp_path):

@@ -39,7 +39,7 @@ def politely(request):
 for step in range(1, 9):
     with mpiprof.step():
         time.sleep(0.02)
-        if kind == "missing" and step == 5 and rank == 1:
+        if kind in ("missing", "stuck") and step == 5 and rank == 1:
             with mpiprof.range("load_batch"):
                 read_shard()
         if kind == "stopped" and step == 5 and rank == 1:
