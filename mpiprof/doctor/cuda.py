@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
@@ -24,6 +25,9 @@ _FRAMEWORKS = {"tensorflow": "tf", "torch": "torch", "jax": "jax"}
 
 
 def hardware(found: list[Gpu], command: list[str]) -> list[Check]:
+    if not found and (fault := _driver_fault()):
+        remedy = "Try `nvidia-smi`. After an update of the driver, the host must load it again, or reboot."
+        return [Check("gpu", "problem", f"NVIDIA's driver is installed, but does not answer: {fault}.", remedy)]
     if not found:
         remedy = "If this host should have one, try `nvidia-smi`; a container needs --nv or --gpus."
         return [Check("gpu", "note", "No NVIDIA GPU or driver here: runs will have no kernels.", remedy)]
@@ -34,6 +38,18 @@ def hardware(found: list[Gpu], command: list[str]) -> list[Check]:
     return [*listed, _driver(command), _cupti(command), _counters(), *_kernels(found, command)]
 
 
+def _driver_fault() -> str | None:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        # A login node often has the driver's library, and no GPU to load the driver for.
+        is_absent = error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+        return None if is_absent else str(error)
+    return None
+
+
 def _capability(gpu: Gpu) -> str:
     return dotted(gpu.capability) if gpu.capability else "unknown"
 
@@ -41,14 +57,16 @@ def _capability(gpu: Gpu) -> str:
 def _driver(command: list[str]) -> Check:
     import pynvml
 
-    major, rest = divmod(pynvml.nvmlSystemGetCudaDriverVersion(), 1000)
-    driver = f"Driver {pynvml.nvmlSystemGetDriverVersion()}, for CUDA up to {major}.{rest // 10}"
+    major, driver = None, "A driver that does not give its version"
+    with contextlib.suppress(pynvml.NVMLError):
+        major, rest = divmod(pynvml.nvmlSystemGetCudaDriverVersion(), 1000)
+        driver = f"Driver {pynvml.nvmlSystemGetDriverVersion()}, for CUDA up to {major}.{rest // 10}"
     started, output = attempt([sys.executable, "-c", _START_CUDA])
     if not started:
         remedy = "Check CUDA_VISIBLE_DEVICES, and that libcuda.so.1 is the running driver's and not a stub."
         return Check("driver", "problem", f"{driver}, but CUDA does not start: {_last_line(output)}", remedy)
     needed = min(packages.cuda_versions(command), default=0)
-    if needed > major:
+    if major and needed > major:
         remedy = f"Update the driver, or install the framework's build for CUDA {major}."
         return Check("driver", "warning", f"{driver}, but the job's Python has CUDA {needed}.", remedy)
     return Check("driver", "ok", f"{driver}. CUDA starts.")

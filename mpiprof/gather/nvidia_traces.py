@@ -16,7 +16,7 @@ from mpiprof.errors import MpiprofError
 from mpiprof.gather.nvidia_warnings import tool_warnings
 from mpiprof.rank import nvidia_tools
 from mpiprof.rank.tracers import ToolState
-from mpiprof.readers import ncu_table, nsys, nsys_report, nvprof
+from mpiprof.readers import ncu_table, nsys, nsys_report, nvprof, probe_ranges, recorder
 from mpiprof.readers.source import NO_GPU_EVENTS, Source
 from mpiprof.trace import raw
 from mpiprof.trace.tables import GPU_KINDS, OWN_DOMAIN, TRACER_WINDOW, Trace
@@ -46,7 +46,7 @@ def read(rank_dir: Path) -> Trace:
     for path in files:
         try:
             if path.name == nvidia_tools.NCU_TABLE:
-                trace = ncu_table.read(path, opened[0].time_ns if opened else state.started.monotonic_ns, tool.metrics)
+                trace = ncu_table.read(path, _first_traced_ns(rank_dir, opened, state), tool.metrics)
             else:
                 trace = _timeline(path, state, needs_window=not opened)
         except (MpiprofError, OSError) as error:
@@ -56,6 +56,15 @@ def read(rank_dir: Path) -> Trace:
         last_correlation = events.select(pl.col("correlation").max() + 1).item() or last_correlation
         traces.append(replace(trace, events=events))
     return Trace.joined([*traces, Trace(warnings=tuple(tool_warnings(rank_dir, tool, bool(files))))])
+
+
+def _first_traced_ns(rank_dir: Path, opened: list[raw.ProbeNote], state: raw.RankState) -> int:
+    """The probe opens its window just before the window's first step begins."""
+    if not opened:
+        return state.started.monotonic_ns
+    steps = probe_ranges.interpret(recorder.read(rank_dir)).events.filter(pl.col("kind") == "step")
+    first = steps.filter(_END - pl.col("dur_ns") // 2 > opened[0].time_ns).select(_START.min()).item()
+    return int(max(first or 0, opened[0].time_ns))
 
 
 def _program(tool: ToolState) -> str | None:

@@ -36,14 +36,16 @@ def gpu_warnings(rank_dir: Path, trace: Trace, tracer: str) -> list[str]:
     used_gpu = bool(state.used_gpus or raw.probe_notes(rank_dir, "gpu")) or (events["kind"] == "cuda_api").any()
     if not used_gpu and not state.gpus:
         return []
-    windows = events.filter(pl.col("name") == TRACER_WINDOW, pl.col("domain") == OWN_DOMAIN)
-    if len(windows) or (rank_dir / nvidia_tools.STATE).exists():
+    windows = events.filter(pl.col("name") == TRACER_WINDOW, pl.col("domain") == OWN_DOMAIN, ~pl.col("unfinished"))
+    tool = raw.load(rank_dir / nvidia_tools.STATE, ToolState)
+    # A window that is still open, or yet to come, has had no chance.
+    if len(windows) or (tool and (tool.status is not None or tool.problem)):
         return [NO_GPU_EVENTS]
     has_framework = any(
         {"tensorflow", "torch", "jax"} & set(note.versions) for note in raw.probe_notes(rank_dir, "versions")
     )
     if tracer != "auto" or has_framework:
-        return []  # It is outside --trace-ranks, or has been told why its window never opened.
+        return []  # It is told elsewhere why its window was never saved.
     return [_NO_TRACER if used_gpu else _NO_TRACER.replace("used a GPU", "had a GPU")]
 
 
@@ -55,6 +57,7 @@ def tool_warnings(rank_dir: Path, tool: ToolState, has_files: bool) -> list[str]
         warnings = [f"{tool.tool} was denied the GPU's counters (ERR_NVGPUCTRPERM). {nvidia_tools.COUNTER_REMEDY}"]
     if tool.problem:
         return [f"This rank ran without {tool.tool}: {tool.problem}.", *warnings]
+    opened = raw.probe_notes(rank_dir, "window_opened")
     if any(rank_dir.glob("timeline.*.qdstrm")):
         warnings.append(
             "This nsys lacks its importer, and left only .qdstrm files. Convert them with QdstrmImporter from a full "
@@ -63,10 +66,10 @@ def tool_warnings(rank_dir: Path, tool: ToolState, has_files: bool) -> list[str]
     elif not has_files and (rank_dir / nvidia_tools.NCU_REPORT).exists():
         warnings.append(f"Only ncu can read {nvidia_tools.NCU_REPORT}. Run `mpiprof gather` again with ncu on PATH.")
     elif not has_files and tool.status is not None:
-        never_opened = tool.has_probe and not raw.probe_notes(rank_dir, "window_opened")
+        never_opened = tool.has_probe and not opened
         cause = "its window never opened, as the job had no such steps" if never_opened else f"see {nvidia_tools.LOG}"
         warnings.append(f"{tool.tool} left no file: {cause}.")
-    elif has_files and not tool.has_probe:
+    elif has_files and not tool.has_probe and not opened:
         warnings.append(nvidia_tools.start_only(tool.tool))
     return warnings
 

@@ -16,7 +16,7 @@ from mpiprof.rank.nvidia_tools import LOG
 INJECTION = "NVTX_INJECTION64_PATH"
 _NEXT_TOOL = "MPIPROF_NEXT_NVTX_TOOL"
 _PROBE_LOG = "probe.jsonl"  # as in trace/raw.py, which needs site-packages
-_SILENT_WINDOW_S, _SILENT_REPORT_S = 15, 120
+_STOPPING_S, _WRITING_S, _SETTLING_S = 15, 120, 3  # how long nsys may show no progress in each
 
 
 class NsysWindows:
@@ -52,17 +52,28 @@ class NsysWindows:
         if opened > closed:  # The command died in its window. The end of any such range closes that.
             self.open()
             self.close()
-        said, said_at = b"", time.monotonic()
+        seen, changed_at = None, time.monotonic()
         while True:
-            if (now_said := _content(Path(self._plan["directory"], LOG))) != said:
-                said, said_at = now_said, time.monotonic()
-            # It removes a capture's raw stream once the report is written.
-            is_writing = any(map(os.path.exists, re.findall(rb"Generating '(.+?)'", said)))
-            reports = sum(path.suffix != ".sqlite" for path in Path(self._plan["output"]).glob("timeline.*"))
-            patience_s = _SILENT_REPORT_S if is_writing else _SILENT_WINDOW_S
-            if (reports >= expected and not is_writing) or time.monotonic() - said_at > patience_s:
+            said, sizes = _content(Path(self._plan["directory"], LOG)), self._report_sizes()
+            if (said, sizes) != seen:
+                seen, changed_at = (said, sizes), time.monotonic()
+            streams = re.findall(rb"Generating '(.+?)'", said)
+            if len(sizes) < len(streams):
+                patience_s = _WRITING_S
+            elif len(sizes) < expected:
+                patience_s = _STOPPING_S
+            else:  # A capture's raw stream is removed once its report is whole, though not always.
+                patience_s = _SETTLING_S if any(map(os.path.exists, streams)) else 0
+            if time.monotonic() - changed_at >= patience_s:
                 return
             time.sleep(0.05)
+
+    def _report_sizes(self) -> list[int]:
+        sizes = []
+        with contextlib.suppress(OSError):
+            for path in sorted(Path(self._plan["output"]).glob("timeline.*")):
+                sizes += [path.stat().st_size] * (path.suffix != ".sqlite")
+        return sizes
 
 
 def _content(path: Path) -> bytes:

@@ -121,6 +121,23 @@ def test_ncus_counters_attach_to_their_kernel(tmp_path, monkeypatch):
     assert trace.losses["incomplete_gpu_trace"] and "no start times" in trace.warnings[0]
 
 
+@pytest.mark.slow
+def test_metrics_come_from_one_rank_and_lie_in_its_one_step(tmp_path):
+    """The real ncu starts nothing without a GPU. This one leaves a real report, which the real one reads."""
+    (ncu := tmp_path / "ncu").write_text(f"""#!/bin/sh
+        [ "$1" = --import ] && exec "{nvidia.tool("ncu")}" "$@"
+        until [ "$1" = --export ]; do shift; done
+        cp "{nvidia.sample_ncu_report("sobelFloat")}" "$2" && shift 2 && echo ==PROF== Connected && exec "$@"
+    """)
+    ncu.chmod(0o755)
+    source = "import time, mpiprof\nfor _ in range(4):\n    with mpiprof.step(): time.sleep(0.01)"
+    options = ["-np", 2, "--metrics", "dram__bytes_read.sum", *python_job(tmp_path, source, "mpich")]
+    run, result = recorded(tmp_path, *options, env=nvidia.gpus_of(tmp_path / "gpus", 90, 90) | nvidia.on_path(ncu))
+    ((rank, step, args),) = rows(run, "events", "rank", "step", "args", kind="kernel")
+    assert (rank, step, json.loads(args)["metrics"]["dram__bytes_read.sum"]) == (0, 3, 4195712)
+    assert result.stdout == "" and "NO GPU EVENTS" not in result.stderr
+
+
 @pytest.mark.parametrize(
     ("tool", "log", "file", "said"),
     [
@@ -149,6 +166,7 @@ GPU = [raw.Gpu("0")]
         ({"gpus": GPU}, [WINDOW, {"kind": "kernel", "name": "gemm", "domain": None}], "tf", None),
         ({"used_gpus": GPU}, [], "none", None),
         ({}, [WINDOW], "tf", None),
+        ({"gpus": GPU}, [WINDOW | {"unfinished": True}], "tf", None),
     ],
 )
 def test_gpu_rank_without_gpu_events_is_warned_of(tmp_path, state, events, tracer, said):
