@@ -14,6 +14,7 @@ from mpiprof.analysis.spans import Floats, Ints, Mask, stretches
 
 _MOST_BLOCKS = 24
 _JITTER_NS = 100_000  # a step
+_TIME_SLICE_NS = 6_000_000
 _ACCIDENT_NS = 10_000_000  # what a scheduler can do to one period
 _START_UP_NS = 200_000_000  # how far apart ranks can be after loading their libraries
 
@@ -144,7 +145,12 @@ class _Trial:
         worst = delay.ranks[delay.excess.sum(axis=1).argmax()]
         crowding = self._crowding(delay, np.delete(np.arange(len(self.own)), worst))
         if delay.pattern == STEADY and len(self.length) >= ENOUGH_PERIODS:
-            return crowding.unlucky
+            # Queueing only ever adds time, so more work shows in a rank's best periods too.
+            blocks = self._blocks()
+            best = np.quantile(np.add.reduceat(self.own, blocks, axis=1), 0.1, axis=1)
+            at_its_best = (best[worst] - np.median(np.delete(best, worst))) * len(blocks)
+            queues = crowding.stalled >= CROWDED and not crowding.starved
+            return crowding.unlucky or bool(queues and at_its_best < 0.3 * delay.excess.sum())
         # Accidents come in all sizes; the job's own delays are alike.
         low, middle, high = np.quantile(delay.excess[delay.late], [0.25, 0.5, 0.75])
         if delay.pattern == ROTATING and delay.late.any(axis=0).mean() < 0.6 and high - low > 0.1 * middle:
@@ -157,7 +163,8 @@ class _Trial:
             return True
         # A scheduler's bad placement lasts a while; it does not come back again and again to one rank.
         episodes = len(stretches(np.flatnonzero(delay.late[0])))
-        if delay.pattern == OCCASIONAL and episodes >= ENOUGH_PERIODS:
+        isolated = delay.late.mean() <= 0.5 and middle > _TIME_SLICE_NS
+        if delay.pattern == OCCASIONAL and episodes >= ENOUGH_PERIODS and isolated:
             return crowding.unlucky
         repeats = episodes if delay.pattern == OCCASIONAL else delay.late.sum()
         return not (high - low <= 0.3 * middle and middle >= 1.5 * _ACCIDENT_NS and repeats >= 3)

@@ -232,3 +232,12 @@ def test_on_a_crowded_host_a_delay_that_keeps_returning_is_named_and_one_bad_spe
         job.counter(rank, counter_names.CPU, 0.5)
         job.counter(rank, counter_names.CPU_WAIT, 0.5)
     assert [finding.rank for finding in found(job.report(tmp_path))] == blamed
+
+
+@pytest.mark.parametrize(("stalled", "blamed"), [(0.0, [2]), (0.5, [])])
+def test_a_rank_that_queues_for_its_core_must_be_slower_even_at_its_best(tmp_path, stalled, blamed):
+    job = training(3, 40, lambda job, step: job.work(2, 4 * (step % 5 > 0)))
+    for rank in job.ranks:
+        job.counter(rank, counter_names.CPU, 1 - stalled)
+        job.counter(rank, counter_names.CPU_WAIT, stalled)
+    assert [finding.rank for finding in found(job.report(tmp_path))] == blamed
