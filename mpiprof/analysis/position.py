@@ -21,8 +21,13 @@ _MANY_VOTES = 100
 _STILL_POLLING_NS = 5 * SECOND_NS
 # Less than this is a progress bar or a loop that watches a file. MPI over TCP counts, and so Horovod's polls.
 _IO_SPAN_NS = 4 * SECOND_NS
-_WRITTEN_BYTES, _READ_BYTES, _POLLING_BYTES = 2**14, 2**22, 2**22
-_SAME_SIZE_EVERYWHERE = r"(?i)all_?reduce|broadcast|bcast"
+_POLLING_BYTES = 2**22
+_LEAST_IO_BYTES = {
+    counter_names.WRITTEN: 2**14,
+    counter_names.READ: 2**22,
+    counter_names.DISK_WRITTEN: 2**22,  # through a mapped file
+}
+_SAME_SIZE_EVERYWHERE = r"^(MPI_I?([Aa]llreduce|[Bb]cast)|torch\.distributed\.(all_reduce|broadcast))$"
 
 _START, _NAME, _KIND = pl.col("start_ns"), pl.col("name"), pl.col("kind")
 _END = _START + pl.col("dur_ns")
@@ -95,7 +100,8 @@ def position_at(rank: int, trace: Trace, now_ns: int, started_ns: int, has_horov
     # A thread that was in its call while the rank went on is only listening.
     opened = opened.filter(~((_KIND == "mpi") & (pl.col("track") != "MPI") & (moved_ns > _START)))
 
-    exchanges = trace.exchanges.filter(now_ns >= _START)
+    named = pl.when(_KIND == "horovod").then(pl.format("Horovod collective `{}`", _NAME)).otherwise(_NAME)
+    exchanges = trace.exchanges.filter(now_ns >= _START).with_columns(name=named)
     collectives = _collectives(exchanges, moves)
     waits = _waits(opened.filter(_KIND == "mpi"), exchanges, now_ns)
     steps = events.filter(_KIND == "step")
@@ -185,7 +191,7 @@ def _last_io_ns(counters: pl.DataFrame, own_time: pl.DataFrame, has_horovod: boo
     """When the rank last read or wrote in earnest, other than to save a tracer's window."""
     time_ns = pl.col("time_ns")
     latest_ns = 0
-    for name, least in ((counter_names.WRITTEN, _WRITTEN_BYTES), (counter_names.READ, _READ_BYTES)):
+    for name, least in _LEAST_IO_BYTES.items():
         rows = (
             counters.filter(name == _NAME).sort("time_ns").with_columns(since_ns=time_ns.shift()).drop_nulls("since_ns")
         )

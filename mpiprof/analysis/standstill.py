@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
 
 import msgspec
 
 from mpiprof.analysis import wording
 from mpiprof.analysis.position import FINALIZE, SECOND_NS, SILENT, UNSEEN, Call, Position, Wait
+from mpiprof.analysis.wait_groups import Group, absent_from, find_cycle, find_groups
 from mpiprof.trace.tables import OWN_TIME
 
 LEAST_HANG_NS = 10 * SECOND_NS
 _RHYTHMS = 10
 # For a job with no habit to go by, as in its first step.
 _IDLE_HANG_NS, _COMPUTING_HANG_NS = 60 * SECOND_NS, 600 * SECOND_NS
-_WORTH_TELLING_NS = SECOND_NS
 _MOST_NAMED = 4
 
 MISSING, MISMATCH, CYCLE, CANNOT_GO_ON, UNKNOWN = "missing_rank", "mismatch", "cycle", "dead_rank", "unknown"
@@ -35,22 +34,11 @@ class Standstill(msgspec.Struct, frozen=True, kw_only=True):
     is_hang: bool = False
 
 
-@dataclass
-class _Group:
-    """Ranks in one collective, or in the same kind of call for one peer."""
-
-    wait: Wait  # the longest
-    ranks: set[int] = field(default_factory=set)
-    needs: set[int] | None = None  # None if anyone might end it
-    odd_calls: dict[int, Call] = field(default_factory=dict)  # of the ranks that made another call in its place
-    call: Call | None = None
-
-
 def explain(positions: Sequence[Position], size: int) -> Standstill | None:
     """None while the job moves and nobody has waited long. Give it every rank that is known, also those that ended."""
     ranks = {rank: Position(rank=rank, fate=UNSEEN) for rank in range(size)} | {p.rank: p for p in positions}
     quiet_ns = min((p.quiet_ns for p in positions if not p.fate), default=max([0, *(p.quiet_ns for p in positions)]))
-    groups = _groups(ranks, quiet_ns)
+    groups = find_groups(ranks, quiet_ns)
     if not groups and quiet_ns < LEAST_HANG_NS:
         return None
     cause, awaited, group, message = _cause(ranks, groups) if groups else _nobody_waits(ranks, quiet_ns)
@@ -71,59 +59,14 @@ def explain(positions: Sequence[Position], size: int) -> Standstill | None:
     )
 
 
-def _groups(ranks: dict[int, Position], quiet_ns: int) -> list[_Group]:
-    """Largest first."""
-    groups: dict[object, _Group] = {}
-    for position in ranks.values():
-        launched = [wait for wait in position.launched if quiet_ns >= _WORTH_TELLING_NS and _absent(ranks, wait)]
-        for wait in () if position.fate else position.waits or launched:
-            if wait.waited_ns >= _WORTH_TELLING_NS:
-                key = (wait.comm, wait.number) if wait.number else (wait.name, wait.peer, wait.tag)
-                group = groups.setdefault(key, _Group(wait))
-                group.ranks.add(position.rank)
-                group.wait = max(group.wait, wait, key=lambda each: each.waited_ns)
-    for group in groups.values():
-        _find_needs(ranks, group)
-    return sorted(groups.values(), key=lambda group: (-len(group.ranks), -group.wait.waited_ns))
-
-
-def _members(ranks: dict[int, Position], wait: Wait) -> list[Position]:
-    is_everyone = (wait.comm_size or 0) >= len(ranks)
-    return [position for position in ranks.values() if is_everyone or wait.comm in position.reached]
-
-
-def _absent(ranks: dict[int, Position], wait: Wait) -> set[int]:
-    seen = (position for position in _members(ranks, wait) if position.fate != UNSEEN)
-    return {p.rank for p in seen if p.reached.get(wait.comm or "", 0) < (wait.number or 0)}
-
-
-def _find_needs(ranks: dict[int, Position], group: _Group) -> None:
-    wait = group.wait
-    if not wait.number or not wait.comm:
-        group.needs = {wait.peer} if wait.peer is not None and wait.peer in ranks else None
-        return
-    members = _members(ranks, wait)
-    made = {p.rank: p.calls[wait.comm, wait.number] for p in members if (wait.comm, wait.number) in p.calls}
-    sides = defaultdict(list)
-    # An open MPI call does not yet show its size.
-    has_sizes = all(call.bytes is not None for call in made.values())
-    for rank, call in made.items():
-        sides[call if has_sizes else Call(call.name, call.root)].append(rank)
-    if len(sides) > 1:
-        group.call = max(sides, key=lambda call: (len(sides[call]), bool(group.ranks.intersection(sides[call]))))
-        group.odd_calls = {rank: call for call, side in sides.items() if call != group.call for rank in side}
-    needs = set(group.odd_calls) or _absent(ranks, wait) or {p.rank for p in members if p.fate}
-    group.needs = needs if needs or len(members) >= (wait.comm_size or 0) else None
-
-
-def _cause(ranks: dict[int, Position], groups: list[_Group]) -> tuple[str, set[int], _Group, str]:
+def _cause(ranks: dict[int, Position], groups: list[Group]) -> tuple[str, set[int], Group, str]:
     if group := next((group for group in groups if group.odd_calls), None):
         return MISMATCH, set(group.odd_calls), group, _mismatch(group)
     blocked = {rank for group in groups if group.wait.name != FINALIZE for rank in group.ranks}
     finalizing = {rank for group in groups for rank in group.ranks} - blocked
     # In a chain of blocked ranks the cause is at the end: a rank that is not blocked itself.
     awaited = {rank for group in groups for rank in group.needs or ()} - blocked
-    if not awaited and (cycle := _cycle(groups)):
+    if not awaited and (cycle := find_cycle(groups)):
         return _deadlock(ranks, groups, cycle)
     if not awaited and any(group.needs is None for group in groups):
         awaited = set(ranks) - blocked - finalizing or (finalizing if blocked else set())
@@ -141,24 +84,9 @@ def _cause(ranks: dict[int, Position], groups: list[_Group]) -> tuple[str, set[i
     return cause, awaited, group, message
 
 
-def _cycle(groups: list[_Group]) -> list[tuple[int, _Group]]:
-    """Ranks of which each waits for the next, with what it waits in."""
-    edges = {rank: group for group in reversed(groups) if group.needs for rank in group.ranks}
-    seen: set[int] = set()
-    for rank in sorted(edges):
-        path: list[int] = []
-        while rank in edges and rank not in seen:
-            seen.add(rank)
-            path.append(rank)
-            rank = min(edges[rank].needs or (), key=lambda other: (other not in edges, other))
-        if rank in path:
-            return [(member, edges[member]) for member in path[path.index(rank) :]]
-    return []
-
-
 def _deadlock(
-    ranks: dict[int, Position], groups: list[_Group], cycle: list[tuple[int, _Group]]
-) -> tuple[str, set[int], _Group, str]:
+    ranks: dict[int, Position], groups: list[Group], cycle: list[tuple[int, Group]]
+) -> tuple[str, set[int], Group, str]:
     collectives = [group for group in groups if group.wait.number and any(group is each for _, each in cycle)]
     if collectives:
         group, awaited = collectives[0], collectives[0].needs or set()
@@ -177,7 +105,7 @@ def _nobody_waits(ranks: dict[int, Position], quiet_ns: int) -> tuple[str, set[i
     return UNKNOWN, set(), None, f"{message}; {_whereabouts(ranks, ranks, None)}"
 
 
-def _limit_ns(positions: Sequence[Position], suspects: list[Position], groups: list[_Group], cause: str) -> int | None:
+def _limit_ns(positions: Sequence[Position], suspects: list[Position], groups: list[Group], cause: str) -> int | None:
     """How long without progress makes a hang. None if nothing here could show one."""
     if any(p.fate == SILENT for p in positions) and all(p.fate for p in positions):
         return None  # It may be only their disk that is full.
@@ -204,7 +132,7 @@ def _limit_ns(positions: Sequence[Position], suspects: list[Position], groups: l
     return _IDLE_HANG_NS if groups else None
 
 
-def _waited(group: _Group, ranks: Collection[int] = (), call: str = "") -> str:
+def _waited(group: Group, ranks: Collection[int] = (), call: str = "") -> str:
     ranks, waited = ranks or group.ranks, wording.duration(group.wait.waited_ns)
     return f"{_listed(ranks)} {_verb(ranks, 'has', 'have')} waited {waited} in {call or _call(group.wait)}"
 
@@ -216,7 +144,7 @@ def _call(wait: Wait) -> str:
     return wait.name if wait.peer is None else f"{wait.name} for rank {wait.peer}{tag}"
 
 
-def _mismatch(group: _Group) -> str:
+def _mismatch(group: Group) -> str:
     usual, odd = group.call or Call(group.wait.name), group.odd_calls
 
     def described(call: Call, other: Call) -> str:
@@ -231,8 +159,8 @@ def _mismatch(group: _Group) -> str:
     return f"{waiting}, which is mismatched: {calls}"
 
 
-def _whereabouts(ranks: dict[int, Position], chosen: Iterable[int], group: _Group | None) -> str:
-    absent = _absent(ranks, group.wait) if group and group.wait.number else set()
+def _whereabouts(ranks: dict[int, Position], chosen: Iterable[int], group: Group | None) -> str:
+    absent = absent_from(ranks, group.wait) if group and group.wait.number else set()
     places: dict[tuple[bool, str, str], list[int]] = defaultdict(list)
     for position in (ranks[rank] for rank in sorted(chosen)):
         is_absent = position.rank in absent

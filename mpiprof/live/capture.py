@@ -23,7 +23,7 @@ from mpiprof.writers.export import export
 
 DEFAULT_STEPS, DEFAULT_SECONDS = 5, 5.0
 _NOTICE_S, _SAFETY = 0.75, 1.5  # Ranks look for requests four times a second, and their steps may speed up.
-_START_UP_S = 60
+_LAUNCH_S, _START_UP_S = 10, 60
 _ANSWER_S = 30
 _LONGEST_QUEUE_S = 60
 _WRAPPING_TOOLS = ("nsys", "nvprof", "ncu")
@@ -52,7 +52,7 @@ class Capture:
 def capture(
     run_dir: Path, chosen: list[int] | None, steps: int | None, seconds: float | None, tell: Callable[[str], None]
 ) -> Capture:
-    job = live_job(run_dir)
+    job = _launched(run_dir)
     _check(run_dir, job, chosen)
     number = capture_files.latest_number(run_dir) + 1
     if capture_files.is_under_way(run_dir, number - 1, job.living):
@@ -71,6 +71,14 @@ def capture(
     tell(f"capturing {extent} on {wording.ranks(request.ranks)}. Ctrl-C ends only the waiting.")
     results |= _await(run_dir, name, set(request.ranks))
     return Capture(name, results, _write(run_dir, name, results))
+
+
+def _launched(run_dir: Path) -> LiveJob:
+    """Gives the launcher of a new job time to start the ranks."""
+    deadline = time.monotonic() + _LAUNCH_S
+    while not (job := live_job(run_dir)).is_over and len(job.ranks) < job.size and time.monotonic() < deadline:
+        time.sleep(0.25)
+    return job
 
 
 def _check(run_dir: Path, job: LiveJob, chosen: list[int] | None) -> None:
@@ -170,7 +178,7 @@ def _await(run_dir: Path, name: str, waiting: set[int]) -> dict[int, Result]:
 def _result(said: list[Answer], why_not: str, tool: str | None) -> Result:
     saved = [answer for answer in said if answer.event == SAVED and (answer.file or tool)]
     if not saved:
-        return Result(why_not)
+        return Result(why_not or "the tracer saved nothing")
     stepped = [answer for answer in saved if answer.first]
     steps = (stepped[0].first, stepped[-1].last) if stepped else None
     extent = f"steps {steps[0]} to {steps[1]}" if steps else wording.duration(saved[-1].end_ns - saved[0].start_ns)

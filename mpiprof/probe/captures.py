@@ -137,7 +137,7 @@ class Captures:
         if (is_past or has_waited or request.problem) and self._windows.withdraw(request):
             self._pending = None
             why = "no step began" if has_waited else "the request came too late, or another window was open"
-            self._process.log("capture_ended", name=request.name, message=obstacle or why)
+            self._process.log("capture_ended", name=request.name, message=obstacle or ("" if request.parts else why))
 
     def _watch_pace(self) -> None:
         if self._slow_steps is None:

@@ -105,7 +105,7 @@ def hung(tmp_path_factory):
     return seen
 
 
-@pytest.mark.parametrize(("framework", "call"), [("torch", "torch.distributed.all_reduce"), ("horovod", "votes")])
+@pytest.mark.parametrize(("framework", "call"), [("torch", "torch.distributed.all_reduce"), ("horovod", "`votes`")])
 def test_the_rank_that_keeps_a_frameworks_collective_waiting_is_named(hung, framework, call):
     assert hung[framework]["waiting_for"] == [1]
     sentence = rf"rank 0 has waited \d+ s in .*{call}.* no\. \d+; rank 1 never entered it and is in `load_batch`\."

@@ -10,8 +10,10 @@ import pytest
 
 from mpiprof.rank.stacks import STACK, Stack, StackWatch
 from mpiprof.trace import raw
-from tests.live.rig import JOBS, started
-from tests.rigs.commands import mpiprof
+from tests.live.rig import JOBS, Job, started
+from tests.rigs.clusters import cluster
+from tests.rigs.commands import MPIPROF, mpiprof
+from tests.rigs.environments import bin_dir
 from tests.rigs.jobs import wait_until
 
 pytestmark = pytest.mark.slow
@@ -37,6 +39,19 @@ def jobs(tmp_path_factory):
         }
 
 
+@pytest.fixture
+def far(tmp_path):
+    """A job on two hosts whose clocks are a minute apart. Rank 1 never comes to collective 5."""
+    options = ["-o", tmp_path / "run", "-H", "h1:1,h2:1", "--launcher-args", "-launcher ssh", *TIMEOUT]
+    command = [*MPIPROF, *options, "--scratch", tmp_path / "scratch", bin_dir("mpich") / "python"]
+    with (
+        cluster("with_hosts", needs="faketime", SKEW="-60") as hosts,
+        hosts.start(*command, JOBS / "hangs.py", "stuck") as process,
+    ):
+        yield Job(process, tmp_path / "run")
+        process.terminate()
+
+
 @pytest.fixture(scope="module")
 def missing(jobs):
     """What was seen of the job in which rank 1 never comes to collective 5, before and after it was killed."""
@@ -48,6 +63,12 @@ def missing(jobs):
     wait_until(lambda: watch.check() or (directory / STACK).exists())
     seen["saved"], seen["undisturbed"] = raw.load(directory / STACK, Stack), job.status()
     return seen | {"said": job.terminate(), "report": job.report(), "after": job.status()}
+
+
+def test_a_hang_on_another_host_is_explained_and_ended(far, request):
+    request.getfixturevalue("missing")  # The other jobs hang meanwhile.
+    assert "in MPI_Iallreduce no. 5; rank 1 never entered it and is in `load_batch`." in far.wait(124)
+    assert [(rank["host"], rank["step"]) for rank in far.status()["ranks"]] == [("h1", 5), ("h2", 5)]
 
 
 def test_status_names_the_missing_rank_and_where_each_rank_is(missing):

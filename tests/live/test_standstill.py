@@ -71,6 +71,12 @@ def test_the_minority_in_a_mismatched_collective_is_named_even_if_it_has_left_it
     assert text in found.message
 
 
+def test_sizes_that_differ_do_not_excuse_a_rank_that_is_absent():
+    sparse = [at(rank, collective(3), calls={("world", 5): Call("all_reduce", None, 8 + rank)}) for rank in (0, 2)]
+    found = explained(*sparse, at(1))
+    assert (found.cause, found.waiting_for) == ("missing_rank", [1])
+
+
 def test_collectives_on_two_communicators_in_opposite_order_are_a_mismatch():
     found = explained(at(0, collective(3, comm="a")), at(1, collective(3, comm="b")), at(2, collective(3, comm="a")))
     assert (found.cause, found.waiting_for) == ("mismatch", [1])
