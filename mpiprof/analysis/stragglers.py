@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -59,6 +59,7 @@ class _Trial:
     def stragglers(self) -> list[Straggler]:
         floor_ns = self._floor_ns()
         delays = self._real(steady_delays(self.own, self.length, self._blocks(), floor_ns))
+        delays += self._seen_directly(floor_ns, {int(delay.ranks[0]) for delay in delays})
         rotation = not isinstance(self.job.periods, SlicePeriods)
         for _ in range(2):  # smaller delays show once the largest are taken away
             found = self._real(spikes(self._cured(delays), self.length, floor_ns, rotation))
@@ -70,6 +71,25 @@ class _Trial:
         groups = self._by_host(delays)
         found_ = [self._straggler(delay, host, cured, delays) for delay, host in groups]
         return [s for s in found_ if s.saving_ns >= 0.7 * SMALLEST_SHARE * self.length.sum()]
+
+    def _seen_directly(self, floor_ns: float, named: set[int]) -> list[Delay]:
+        """Time in input or in the collector is measured by itself, so it shows through noise that hides own time."""
+        ledger = self.job.ledger
+        if len(self.length) < 2 * ENOUGH_PERIODS or not self._of(ledger.blocked - ledger.profiler).any(axis=1).all():
+            return []
+        delays = []
+        for delay in steady_delays(
+            self._of(ledger.collecting + ledger.fetching), self.length, self._blocks(), floor_ns
+        ):
+            rank, excess = int(delay.ranks[0]), delay.excess[0]
+            at_its_best_too = np.quantile(excess, 0.1) >= 0.5 * np.median(excess) > 0
+            # A rank may read more and compute less.
+            not_made_up = (
+                self.own[rank] - np.median(np.delete(self.own, rank, axis=0), axis=0)
+            ).sum() >= 0.5 * excess.sum()
+            if rank not in named and at_its_best_too and not_made_up:
+                delays.append(replace(delay, cured=self.own[delay.ranks] - delay.excess))
+        return delays
 
     def _of(self, part: Floats) -> Floats:
         return part[np.ix_(self.rows, self.judged)]

@@ -241,3 +241,14 @@ def test_a_rank_that_queues_for_its_core_must_be_slower_even_at_its_best(tmp_pat
         job.counter(rank, counter_names.CPU, 1 - stalled)
         job.counter(rank, counter_names.CPU_WAIT, stalled)
     assert [finding.rank for finding in found(job.report(tmp_path))] == blamed
+
+
+@pytest.mark.parametrize(("less_compute_ms", "blamed"), [(0, [(1, "input")]), (3, [])])
+def test_slow_input_shows_through_noise_unless_the_rank_makes_it_up(tmp_path, less_compute_ms, blamed):
+    def extra(job, step):
+        job.work(1, 3, "load_batch")
+        job.work(0, less_compute_ms)
+        job.work(step % 2, 4)
+
+    findings = found(training(2, 41, extra).report(tmp_path))
+    assert [(finding.rank, finding.cause) for finding in findings if finding.rank is not None] == blamed
