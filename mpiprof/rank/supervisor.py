@@ -14,7 +14,7 @@ from mpiprof.rank.environment import inherited_environment
 from mpiprof.rank.monitor import Monitor, announce_failure, own_failure
 from mpiprof.rank.preparation import Prepared, prepare
 from mpiprof.rank.settings import Settings
-from mpiprof.rank.tracers import command_status
+from mpiprof.rank.tracers import command_cpu_ns, command_status
 from mpiprof.trace import raw
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as a shell's
@@ -66,15 +66,17 @@ def _watch(rank: Prepared, child: Child) -> int:
             rank.mirror.hurry()
 
     status, usage = child.wait(on_ending_signal)
+    user_ns, system_ns = round(usage.ru_utime * 1e9), round(usage.ru_stime * 1e9)
     with contextlib.suppress(OSError):
         status = command_status(state.directory, status)
+        user_ns, system_ns = command_cpu_ns(state.directory) or (user_ns, system_ns)
         if state.now.stopped_by == raw.DEADLOCK and (failure := own_failure(state.directory)):
             status = failure.exit_code & 0xFF or 1
     state.update(
         ended=raw.Instant.now(),
         exit_code=shell_status(status),
-        user_ns=round(usage.ru_utime * 1e9),
-        system_ns=round(usage.ru_stime * 1e9),
+        user_ns=user_ns,
+        system_ns=system_ns,
     )
     if monitor:
         monitor.stop()

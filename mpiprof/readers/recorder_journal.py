@@ -41,10 +41,11 @@ def read_journal(path: Path) -> Journal | None:
     first = chunks[:, 0]
     (used,) = np.nonzero(first["type"] == layout.CHUNK)
     damaged = np.count_nonzero(first["type"] > layout.CHUNK) + max(header.chunks - size // layout.CHUNK_BYTES, 0)
-    chunks = chunks[used[np.argsort(first["link"][used])]]
-
-    records = chunks.reshape(-1)
-    records = records[records["type"] != layout.EMPTY]
+    in_order = used[np.argsort(first["link"][used])]
+    # As plain rows of words, which NumPy copies many times faster than structured ones.
+    words = chunks.view(np.int64).reshape(len(chunks), layout.CHUNK_RECORDS, _RECORD.itemsize // 8)
+    rows = (in_order[:, None] * layout.CHUNK_RECORDS + np.arange(layout.CHUNK_RECORDS))[chunks["type"][in_order] != 0]
+    records = words.reshape(-1, words.shape[2]).take(rows, axis=0).view(_RECORD).ravel()
     kind = pl.col("type")
     frame = pl.DataFrame({name: np.ascontiguousarray(records[name]) for name in layout.Record._fields})
     frame = frame.with_columns(
@@ -71,8 +72,8 @@ def _texts(records: npt.NDArray[np.void]) -> pl.Series:
         rows = heads[named & (following == more)]
         parts = [raw[rows, : layout.FIRST_TEXT_BYTES], *(raw[rows + 1 + i] for i in range(more))]
         joined = np.ascontiguousarray(np.hstack(parts))
-        encoded = pl.Series(joined.view(f"S{joined.shape[1]}").ravel().tolist(), dtype=pl.Binary)
+        encoded = pl.Series(joined.view(f"S{joined.shape[1]}").ravel())
         distinct = encoded.unique()
         texts.scatter(rows, encoded.replace_strict(distinct, np.arange(len(distinct)) + len(names)))
-        names += [name.decode(errors="replace") for name in distinct]
+        names += [name.rstrip(b"\0").decode(errors="replace") for name in distinct]
     return pl.Series(names, dtype=pl.String).gather(texts)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import polars as pl
 
 from mpiprof.trace.tables import GPU_KINDS, Trace
@@ -11,25 +12,37 @@ STEP_TRACK = "steps"
 
 def with_steps(trace: Trace) -> Trace:
     """`trace` in time order with `step` filled in. Its step events must already have theirs."""
-    events = trace.events.sort("start_ns", "dur_ns", descending=[False, True], maintain_order=True)
+    events = trace.events
     is_step = pl.col("kind") == "step"
-    steps = events.filter(is_step)
+    steps = _in_order(events.filter(is_step))
     if steps.is_empty():
         steps = _steps_from_ranges(events)
-        events = pl.concat([steps, events]).sort("start_ns", maintain_order=True) if len(steps) else events
+        events = pl.concat([steps, events])
+    events = _in_order(events)
     exchanges = trace.exchanges.sort("start_ns", maintain_order=True)
     if steps.is_empty():
         return replace(trace, events=events, exchanges=exchanges)
 
     own_step = pl.when(is_step).then("step").otherwise(_step_at(_launch_times(events), steps))
     events = events.with_columns(step=own_step)
-    gpu_steps = events.filter(pl.col("kind").is_in(GPU_KINDS)).unique(["track", "start_ns"])
-    exchanges = exchanges.drop("step").join(
-        gpu_steps.select("track", "start_ns", "step"), on=["track", "start_ns"], how="left", maintain_order="left"
-    )
-    host_step = _step_at(exchanges["start_ns"], steps)
-    exchanges = exchanges.with_columns(step=pl.when(pl.col("kind").is_in(GPU_KINDS)).then("step").otherwise(host_step))
+    exchanges = exchanges.with_columns(step=_step_at(exchanges["start_ns"], steps))
+    on_gpu = pl.col("kind").is_in(GPU_KINDS)
+    if exchanges.select(on_gpu.any()).item():
+        launched = events.filter(on_gpu).unique(["track", "start_ns"]).select("track", "start_ns", launched="step")
+        exchanges = exchanges.join(launched, on=["track", "start_ns"], how="left", maintain_order="left")
+        exchanges = exchanges.with_columns(step=pl.when(on_gpu).then("launched").otherwise("step"))
     return replace(trace, events=events, exchanges=exchanges)
+
+
+def _in_order(events: pl.DataFrame) -> pl.DataFrame:
+    """An event before those inside it. Readers give long sorted runs, which NumPy's stable sort merges quickly."""
+    starts_ns = events["start_ns"].to_numpy()
+    order = np.argsort(starts_ns, kind="stable")
+    same_start = np.diff(starts_ns[order]) == 0
+    (tied,) = np.nonzero(np.append(same_start, False) | np.append(False, same_start))
+    rows = order[tied]
+    order[tied] = rows[np.lexsort((-events["dur_ns"].to_numpy()[rows], starts_ns[rows]))]
+    return events[order]
 
 
 def count_steps(events: pl.DataFrame) -> int:
@@ -38,9 +51,8 @@ def count_steps(events: pl.DataFrame) -> int:
 
 def _steps_from_ranges(events: pl.DataFrame) -> pl.DataFrame:
     """The last resort: NVTX ranges named `step`, with or without a number, if they repeat."""
-    ranges = events.filter(pl.col("kind") == "nvtx", pl.col("dur_ns") > 0).filter(
-        pl.col("name").str.contains(r"(?i)^step[ _#:-]*\d*$")
-    )
+    is_named = pl.col("name").str.contains(r"(?i)^step[ _#:-]*\d*$")
+    ranges = _in_order(events.filter(pl.col("kind") == "nvtx", pl.col("dur_ns") > 0, is_named))
     earlier_end = (pl.col("start_ns") + pl.col("dur_ns")).cum_max().shift()
     outermost = ranges.filter((pl.col("start_ns") >= earlier_end).fill_null(True))
     if len(outermost) < 2:
@@ -58,7 +70,7 @@ def _steps_from_ranges(events: pl.DataFrame) -> pl.DataFrame:
 def _launch_times(events: pl.DataFrame) -> pl.Series:
     """Each event's start, but for GPU work that of the call that launched it."""
     on_gpu = pl.col("kind").is_in(GPU_KINDS)
-    launches = events.filter(~on_gpu, pl.col("correlation").is_not_null())
+    launches = events.select("kind", "correlation", "start_ns").filter(~on_gpu, pl.col("correlation").is_not_null())
     if launches.is_empty():
         return events["start_ns"]
     launched = launches.group_by("correlation").agg(launch_ns=pl.col("start_ns").min())

@@ -76,11 +76,20 @@ COUNTERS = pl.Schema(
 
 def conform(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
     """`frame` with exactly the columns of `schema`; those it lacks are null, and `unfinished` false."""
-    if frame.is_empty():
-        return pl.DataFrame(schema=schema)
-    frame = frame.with_columns(pl.lit(None).alias(name) for name in schema if name not in frame)
-    columns = (pl.col(name).cast(dtype) for name, dtype in schema.items())
-    return frame.select(columns).with_columns(pl.col(pl.Boolean).fill_null(False))
+    if frame.schema != schema:
+        if frame.is_empty():
+            return pl.DataFrame(schema=schema)
+        # Series by series: a query costs a millisecond however small the frame, and a rank has dozens of these.
+        given = {column.name: column for column in frame}
+        frame = pl.DataFrame(
+            [
+                given[name].cast(dtype) if name in given else pl.Series(name, dtype=dtype).clear(len(frame))
+                for name, dtype in schema.items()
+            ]
+        )
+    if "unfinished" in schema and frame["unfinished"].null_count():
+        return frame.with_columns(pl.col("unfinished").fill_null(False))
+    return frame
 
 
 @dataclass(frozen=True)
@@ -96,15 +105,21 @@ class Trace:
 
     def __post_init__(self) -> None:
         for name, schema in TABLES.items():
-            object.__setattr__(self, name, conform(getattr(self, name), schema))
+            frame = getattr(self, name)
+            object.__setattr__(self, name, conform(frame, schema) if len(frame) else _EMPTY[name].clone())
 
     @classmethod
     def joined(cls, parts: Iterable[Trace]) -> Trace:
-        traces = [cls(), *parts]
+        traces = list(parts)
+
+        def stacked(table: str) -> pl.DataFrame:
+            frames: list[pl.DataFrame] = [frame for trace in traces if len(frame := getattr(trace, table))]
+            return pl.concat(frames) if frames else pl.DataFrame()
+
         return cls(
-            pl.concat([trace.events for trace in traces]),
-            pl.concat([trace.exchanges for trace in traces]),
-            pl.concat([trace.counters for trace in traces]),
+            stacked("events"),
+            stacked("exchanges"),
+            stacked("counters"),
             dict(sum((Counter(trace.losses) for trace in traces), Counter[str]())),
             tuple(dict.fromkeys(warning for trace in traces for warning in trace.warnings)),
         )
@@ -128,3 +143,4 @@ class Trace:
 
 
 TABLES = {"events": EVENTS, "exchanges": EXCHANGES, "counters": COUNTERS}
+_EMPTY = {name: pl.DataFrame(schema=schema) for name, schema in TABLES.items()}
