@@ -26,7 +26,7 @@ def open_calls(rank_dir: Path, polled_after_ns: int) -> list[OpenCall]:
         functions = read_definitions(process).functions if header else {}
         if not header or not functions:
             continue
-        for record in _latest_records(process.with_suffix(layout.EVENTS), header):
+        for record in latest_records(process.with_suffix(layout.EVENTS), header):
             polling = record.detail & layout.FAILED_POLLS and record.end_ns > polled_after_ns
             if record.type in functions and (polling or not record.end_ns):
                 calls.append(OpenCall(functions[record.type].name, record))
@@ -39,7 +39,7 @@ def mpi_is_live(rank_dir: Path) -> bool:
     return any(header and header.mpi_state == layout.MPI_LIVE for header in headers)
 
 
-def _latest_records(journal: Path, header: layout.Header) -> Iterator[layout.Record]:
+def latest_records(journal: Path, header: layout.Header) -> Iterator[layout.Record]:
     """Those in the chunks that threads are still filling."""
     with journal.open("rb", buffering=0) as file:
         last_whole = os.fstat(file.fileno()).st_size - layout.CHUNK_BYTES

@@ -13,6 +13,7 @@ from mpiprof.rank.child import Child
 from mpiprof.rank.deadlock import StuckWatch, is_deadlocked, rank_condition
 from mpiprof.rank.sampler import Sampler
 from mpiprof.rank.settings import Settings
+from mpiprof.rank.stacks import StackWatch
 from mpiprof.rank.state_file import StateFile
 from mpiprof.trace import raw
 from mpiprof.trace.files import write_json
@@ -20,6 +21,7 @@ from mpiprof.trace.files import write_json
 FAILURE_LINE = "has failed; the job will be ended if the other ranks are left waiting"
 _SAMPLE_S = 0.1
 _PULSE_S = 1.0
+_STACK_S = 2.0
 _HEAD_START_PULSES = 3  # The failed rank goes first, so that the launcher reports its status.
 
 
@@ -37,7 +39,8 @@ class Monitor:
         self._stopped = threading.Event()
 
     def start(self) -> None:
-        for task, interval_s in ((self._sampler.sample, _SAMPLE_S), (self._pulse, _PULSE_S)):
+        stacks = StackWatch(self._state.directory, self._child.pid)
+        for task, interval_s in ((self._sampler.sample, _SAMPLE_S), (self._pulse, _PULSE_S), (stacks.check, _STACK_S)):
             threading.Thread(target=self._repeat, args=(task, interval_s), daemon=True).start()
 
     def stop(self) -> None:

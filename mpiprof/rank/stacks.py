@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from mpiprof.rank.activity import _latest_records
+from mpiprof.rank.activity import latest_records
 from mpiprof.recorder import layout
 from mpiprof.trace.files import write_json
 
@@ -92,7 +92,7 @@ def _latest_activity_ns(rank_dir: Path) -> int:
     process = _main_process(rank_dir)
     for journal in [process.with_suffix(suffix) for suffix in (layout.STEPS, layout.EVENTS)] if process else []:
         if header := layout.read_header(journal):
-            events = (record for record in _latest_records(journal, header) if record.type >= layout.RANGE)
+            events = (record for record in latest_records(journal, header) if record.type >= layout.RANGE)
             return max((event.start_ns for event in events if not event.detail & layout.FAILED_POLLS), default=0)
     return 0
 

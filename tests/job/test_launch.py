@@ -123,3 +123,10 @@ def test_an_earlier_run_is_replaced_only_when_asked(tmp_path):
     assert run.ranks == [0]
     assert result.stderr == ""
     assert (tmp_path / "run" / "notes.txt").read_text() == "mine"
+
+
+def test_a_later_gather_can_upload(tmp_path):
+    run, _ = recorded(tmp_path, "-np", 1, "true")
+    mpiprof("gather", run.directory, "--upload", tmp_path / "copy")
+    [copy] = (tmp_path / "copy").rglob("timeline.pftrace")
+    assert copy.read_bytes() == (run.directory / "timeline.pftrace").read_bytes()
