@@ -16,6 +16,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from workload import CYCLE_STEPS
+
 HERE = Path(__file__).resolve().parent
 JOBS = ("mpi", "ddp", "keras")
 FAULTS = ("compute", "input", "gc", "io", "cpu_contention", None)
@@ -39,7 +41,7 @@ def draw(seed, options):
         "fault": fault,
         "rank": draws.randrange(ranks),
         "size": round(0.12 * 8 ** draws.random(), 3),
-        "every": draws.choice([1, 1, 1, 4]),
+        "every": draws.choice([1, 1, 1, CYCLE_STEPS]),
         "step_s": draws.choice([0.02, 0.03]) * (1 if job == "mpi" else 1.5),
         "steps": options.steps,
         "cores": CORES[:ranks] if fits else None,

@@ -6,12 +6,14 @@ The fault has no range or name of its own: mpiprof sees only its effects. This r
 import gc
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 
 WARM_UP_STEPS = 3
+CYCLE_STEPS = 4  # an occasional fault comes once in each
 SPINNER = "import os, sys\nparent = int(sys.argv[1])\nwhile os.getppid() == parent: sum(range(100000))"
 
 
@@ -60,10 +62,14 @@ class Workload:
             self._write()
 
     def finish(self):
-        """The job's own measure of its step time, which the predicted saving is held against."""
+        """The job's own measure of its step time, which the predicted saving is held against.
+
+        It is a median, to leave out the pauses in which a tracer starts and saves.
+        """
         if self.rank == 0:
             starts = self._starts[WARM_UP_STEPS:]
-            print("step_s", (starts[-1] - starts[0]) / (len(starts) - 1), flush=True)
+            cycles = [starts[index + CYCLE_STEPS] - starts[index] for index in range(len(starts) - CYCLE_STEPS)]
+            print("step_s", statistics.median(cycles) / CYCLE_STEPS, flush=True)
 
     def _write(self):
         until, block = time.perf_counter() + self._seconds, bytes(1 << 18)
