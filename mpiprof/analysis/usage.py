@@ -14,18 +14,18 @@ _SAMPLES_TO_TRUST = 10
 
 
 @dataclass(frozen=True)
+class Headroom:
+    free_bytes: float  # the least seen
+    total_bytes: float
+
+
+@dataclass(frozen=True)
 class Growth:
     """Of resident memory, over the steady part of the run."""
 
     gained_bytes: float
     over_ns: int
     final_bytes: float
-
-
-@dataclass(frozen=True)
-class Headroom:
-    free_bytes: float  # the least seen
-    total_bytes: float
 
 
 @dataclass(frozen=True)
