@@ -8,7 +8,6 @@ from mpiprof.errors import MpiprofError
 from mpiprof.gather.clocks import Clocks
 from mpiprof.gather.hosts import collect
 from mpiprof.gather.kernel_collectives import number_kernels
-from mpiprof.gather.one_job import NotOneJobError as NotOneJobError
 from mpiprof.gather.one_job import check_one_job
 from mpiprof.gather.one_rank import HOSTS_WORK, GatheredRank, gather_rank
 from mpiprof.gather.tighten import tightened

@@ -79,7 +79,9 @@ def run_job(plan: Plan, force: bool) -> Outcome:
 
 def _attend(plan: Plan, uploader: Uploader, ended: threading.Event, hung: threading.Event) -> None:
     """Starts what goes on beside the job."""
-    _load_gather()
+    # Without a spare core it would hold a rank up. The watchdog needs it, and no thread can undo Polars's handler.
+    if plan.request.hang_timeout_s or 0 < plan.size < len(os.sched_getaffinity(0)):
+        _load_gather()
     if uploader.has_destination:
         threading.Thread(target=uploader.follow_captures, args=(ended,), daemon=True).start()
     if plan.request.hang_timeout_s:
@@ -105,7 +107,8 @@ def _load_gather() -> None:
 
 
 def _gather(plan: Plan, status: int) -> Outcome:
-    from mpiprof.gather.gather import NotOneJobError, gather
+    from mpiprof.gather.gather import gather
+    from mpiprof.gather.one_job import NotOneJobError
     from mpiprof.gather.outputs import write_outputs
 
     try:

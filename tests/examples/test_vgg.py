@@ -87,7 +87,8 @@ def test_with_horovod_and_a_folder_of_images_an_epoch_is_shared_between_the_rank
         Image.new("RGB", (12, 10), (30 * index, 0, 0)).save(folder / f"{index}.png")
     options = "-u", "epoch", "-i", 1, "--data_dir", tmp_path / "images"
     mpiprof("-np", 2, "-o", tmp_path / "run", installed("horovod") / "bin" / "python", *VGG, *options)
-    sql = "select rank, count(distinct step) as steps from events where name like '%Conv2D%' group by 1 order by 1"
+    sql = "select rank, count(distinct step) as steps from events where kind = 'op' and name like '%Conv2D%'"
+    sql += " group by 1 order by 1"
     assert json.loads(mpiprof("query", tmp_path / "run", sql, "--json").stdout) == [
         {"rank": rank, "steps": 2} for rank in (0, 1)
     ]

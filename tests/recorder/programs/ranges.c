@@ -63,6 +63,7 @@ static void in_threads(int rounds, int threads, long count) {
 }
 
 int main(int argc, char **argv) {
+    nvtxInitialize(NULL); /* Its own lazy start is a race between threads. */
     if (!strcmp(argv[1], "forms")) forms();
     if (!strcmp(argv[1], "names"))
         for (int i = 2; i < argc; i++) nvtxMarkA(argv[i]);
