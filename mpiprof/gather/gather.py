@@ -46,7 +46,12 @@ def _job_of(run_dir: Path, states: list[raw.RankState]) -> raw.Job:
         raise MpiprofError(f"{run_dir} has no readable {raw.JOB} or {raw.RANK_STATE}.", "It cannot be gathered again.")
     first = states[0]
     return raw.Job(
-        command=first.command, size=first.size, host=first.host, clock_id=first.clock_id, started=first.started
+        command=first.command,
+        size=first.size,
+        host=first.host,
+        clock_id=first.clock_id,
+        started=first.started,
+        warnings=[f"{raw.JOB} is missing or damaged, so the launcher and its exit status are unknown."],
     )
 
 

@@ -69,7 +69,7 @@ def test_the_loss_is_the_same_without_mpiprof(run, tmp_path):
 
 
 def test_xprof_shows_each_rank_as_a_host_with_a_breakdown_of_its_steps(run, tmp_path):
-    """Problem 16: with no step markers, the overview has no steps."""
+    """As in openxla/xprof#613: with no step markers, the overview has no steps."""
     subprocess.run([sys.executable, "-c", XPROF, run / "tensorboard", tmp_path / "seen.json"], check=True)
     seen = json.loads((tmp_path / "seen.json").read_text())
     assert seen["run"].endswith("steps_3-12")

@@ -1,4 +1,4 @@
-"""Which process stands for the rank, and how its failure is told (problem 25)."""
+"""Which process stands for the rank, and how its failure is told (mpi4py/mpi4py#290)."""
 
 import json
 import sys

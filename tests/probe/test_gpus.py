@@ -1,4 +1,4 @@
-"""The probe's half of `--bind-gpu auto` (problem 23), for local rank 1 of a host whose GPUs are 4, 5 and 6."""
+"""The probe's half of `--bind-gpu auto` (horovod#1755), for local rank 1 of a host with GPUs 4, 5 and 6."""
 
 import pytest
 

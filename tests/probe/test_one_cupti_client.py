@@ -1,4 +1,4 @@
-"""Problem 17: the script starts TensorFlow's profiler while nsys has CUPTI."""
+"""As in tensorflow/tensorflow#37674: the script starts TensorFlow's profiler while nsys has CUPTI."""
 
 import sys
 
