@@ -80,7 +80,7 @@ def test_each_window_is_a_profile_with_a_host_for_each_rank_and_can_be_linked_ag
 
 @pytest.mark.slow
 def test_four_ranks_that_save_to_one_directory_at_once_each_keep_their_own_file(tmp_path):
-    """As in tensorflow/benchmarks#472. The job has the shape of Horovod's benchmark: a tf.function that timeit calls."""
+    """As in tensorflow/benchmarks#472. As in Horovod's benchmark, timeit calls a tf.function."""
     run = tmp_path / "run"
     mpiprof("-np", 4, "-o", run, installed("horovod") / "bin" / "python", JOBS / "horovod_benchmark.py", tmp_path)
     assert [rank["steps"] for rank in json.loads((run / "run.json").read_text())["ranks"]] == [8] * 4
