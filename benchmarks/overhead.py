@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 ROUNDS = 5
-STEPS = 3000
+STEPS = 1500
 STEP_WORK = 60_000  # additions: about a millisecond
 
 
