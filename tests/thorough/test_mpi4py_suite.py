@@ -13,7 +13,7 @@ from tests.rigs.commands import MPIPROF
 from tests.rigs.environments import bin_dir
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough, pytest.mark.timeout(1800)]
-# These start other jobs, or hang on some machines with no profiler at all.
+# These start other jobs, or need fault tolerance.
 LEFT_OUT = ("spawn", "dynproc", "util_pool", "ulfm")
 
 
