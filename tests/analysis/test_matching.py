@@ -2,8 +2,11 @@ import polars as pl
 import pytest
 
 from mpiprof.analysis import matching
+from mpiprof.analysis.analyse import analyse
 from mpiprof.trace.manifest import Clock
+from mpiprof.trace.tables import Trace
 from tests.analysis.simulated import MS, Simulated, found, training
+from tests.rigs.runs import stored_run
 
 
 def split(report):
@@ -212,3 +215,11 @@ def test_bandwidth_leaves_out_waiting_and_the_matrix_counts_what_was_sent(tmp_pa
     assert bands.rows() == [("MPI_Allreduce", 1 << 20, 30, (1 << 20) / 0.004), ("MPI_Recv", 4096, 10, 2.5e6)]
     assert report.matrix.bytes == [[0, 50_000, 0], [0, 0, 0], [0, 0, 0]]
     assert report.matrix.messages[0] == [0, 10, 0]
+
+
+@pytest.mark.parametrize(("kind", "bands"), [("mpi", 1), ("horovod", 0)])
+def test_horovods_fused_tensors_give_no_bandwidth(tmp_path, kind, bands):
+    side = {"role": "collective", "kind": kind, "name": "sum", "comm": "c", "comm_size": 2, "seq": 0, "bytes": 4096}
+    times = {"start_ns": 0, "wait_start_ns": 0, "end_ns": 1000, "track": "t"}
+    trace = Trace(pl.DataFrame([side | times | {"dur_ns": 1000}]), pl.DataFrame([side | times]))
+    assert len(analyse(stored_run(tmp_path, [trace, trace])).bandwidth) == bands
