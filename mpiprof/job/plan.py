@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import socket
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -101,7 +101,7 @@ def _bindings(request: Request, layout: Layout, settings: Settings, is_local: bo
         return [(None, binding) for binding in found]
     unbound = msgspec.structs.replace(settings, bind_cpu="none")
     return [
-        (host.name, replace(binding, cpus=None))
+        (host.name, binding)
         for host in layout.hosts
         if host.slots and layout.size
         for binding in bind(unbound, host.slots, given, [], [(0,)])

@@ -36,7 +36,6 @@ def recording_environment(
         environment["NVTX_INJECTION64_PATH"] = base.get("NVTX_INJECTION64_PATH") or library
     if binding.visible is not None:
         environment[VISIBLE] = binding.visible
-    traced = settings.trace_ranks is None or identity.rank in settings.trace_ranks
     gpu = {"restore": ",".join(gpu.token for gpu in binding.listed), "mask": binding.visible, "own": binding.own}
     probe = {
         "rank": identity.rank,
@@ -46,7 +45,7 @@ def recording_environment(
         "run_dir": settings.run_dir,
         "rank_dir": str(directory),
         "recorder": library,
-        "tracer": settings.tracer if traced else "none",
+        "tracer": settings.tracer if settings.traces(identity.rank) else "none",
         "steps": settings.steps,
         "capture_on_slow": settings.capture_on_slow,
         "gpu": gpu if binding.masked and settings.bind_gpu != "mask" else None,

@@ -51,13 +51,12 @@ def prepare(settings: Settings, inherited: dict[str, str]) -> Prepared:
         directories = [PROBE_BOOT.parents[1], Path(settings.run_dir), directory]
         command, environment = into_container(command, inherited, environment, directories), inherited
     command, environment = under_tracer(settings, identity, directory, command, environment)
-    is_traced = settings.trace_ranks is None or identity.rank in settings.trace_ranks
     state = raw.RankState(
         rank=identity.rank,
         size=identity.size,
         local_rank=identity.local_rank,
         family=identity.family,
-        tracer=settings.tracer if is_traced else "none",
+        tracer=settings.tracer if settings.traces(identity.rank) else "none",
         host=socket.gethostname(),
         clock_id=raw.clock_id(),
         supervisor_pid=os.getpid(),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mpiprof.rank import hardware
-from mpiprof.rank.binding import VISIBLE, Binding, bind, list_gpus
+from mpiprof.rank.binding import VISIBLE, Binding, bind
 from mpiprof.rank.identity import Environment, Identity
 from mpiprof.rank.settings import Settings
 
@@ -18,10 +18,10 @@ def bind_rank(settings: Settings, identity: Identity, environment: Environment) 
     devices = hardware.find_gpus()
     binding = bind(settings, identity.local_size, environment, devices, hardware.find_cores())[identity.local_rank]
     cpus = None if settings.bind_cpu == "auto" and _cpus_are_bound(identity, environment) else binding.cpus
-    listed = list_gpus(settings, environment, devices)
+    listed = binding.listed
     is_asked = settings.bind_gpu or settings.gpus is not None or settings.gpus_per_rank
     if is_asked or not _gpus_are_bound(identity, environment, len(listed)):
-        return Binding(binding.listed, binding.own, binding.visible, cpus), []
+        return Binding(listed, binding.own, binding.visible, cpus), []
     sees_no_others = identity.family == "slurm" and identity.local_size > 1 and 0 < len(listed) >= len(devices)
     return Binding(listed, list(range(len(listed))), None, cpus), [_IPC_WARNING] if sees_no_others else []
 

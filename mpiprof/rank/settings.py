@@ -31,6 +31,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_bytes: int = DEFAULT_MAX_BYTES  # of this rank's records and samples
     run_max_bytes: int | None = None  # to be shared out once the job's size is known
 
+    def traces(self, rank: int) -> bool:
+        return self.trace_ranks is None or rank in self.trace_ranks
+
 
 def supervisor_command(settings: Settings) -> list[str]:
     return [sys.executable, str(Path(__file__).with_name("__main__.py")), *packed(settings)]

@@ -45,7 +45,7 @@ def under_tracer(
     settings: Settings, identity: Identity, rank_dir: Path, command: list[str], environment: dict[str, str]
 ) -> tuple[list[str], dict[str, str]]:
     tool = settings.tracer
-    is_traced = settings.trace_ranks is None or identity.rank in settings.trace_ranks
+    is_traced = settings.traces(identity.rank)
     if tool not in nvidia_tools.TOOLS or not is_traced:
         return command, environment
     variable = identity.rank_variable
