@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, replace
 
 # Once a fix has been made for a miss on the seeds for reporting, they move on by a million.
-FIRST_SEED = {"tuning": 0, "reporting": 5_000_000}
+FIRST_SEED = {"tuning": 0, "reporting": 6_000_000}
 HIDDEN = 0.02  # of the loop's time
 CYCLE_STEPS = 4  # an occasional fault comes once in each
 
@@ -49,6 +49,7 @@ class Plan:
     first: int = 1  # the fault's steps, counted from 1
     last: int = 0
     every: int = 1
+    turn_steps: int = 0  # if not 0, the fault is off and on by turns, for so many steps each
 
     def healthy(self):
         return replace(self, fault=None, rank=0, size=0.0, first=1, last=0, every=1)

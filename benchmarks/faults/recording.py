@@ -15,7 +15,8 @@ HERE = Path(__file__).resolve().parent
 TEST_HOME = Path(os.environ.get("MPIPROF_TEST_HOME", Path.home() / ".cache" / "mpiprof-tests"))
 CORES = sorted(os.sched_getaffinity(0))
 MPIPROF = [sys.executable, "-m", "mpiprof"]
-PLAN, STEPS, LOG, RUN = "plan.json", "steps.json", "job.log", "run"
+PLAN, STEPS, DELAYS, LOG, RUN = "plan.json", "steps.json", "delays.json", "job.log", "run"
+BY_TURNS = "by-turns"
 
 _TIMEOUT_S = 120
 _PARTS = {"keras": "horovod", "lammps": "lammps", "trainer": "trainers", "lightning": "trainers"}
@@ -78,12 +79,13 @@ def _command(plan):
     }
     script = [HERE / "jobs" / f"{plan.job}_job.py", json.dumps(asdict(plan) | machine)]
     gpus = TEST_HOME / "simgpu"
+    mpiprof = [*MPIPROF, "-o", RUN, *["--tracer", "none", "--no-gather"] * bool(plan.turn_steps)]
     if plan.job in ("mpi", "keras", "lammps"):
         python = sys.executable if plan.job == "mpi" else TEST_HOME / _PARTS[plan.job] / "bin" / "python"
-        words = [*MPIPROF, "-o", RUN, "-np", plan.ranks, python, *script]
+        words = [*mpiprof, "-np", plan.ranks, python, *script]
     else:
         torchrun = (gpus / "bin" if plan.device == "gpu" else Path(sys.executable).parent) / "torchrun"
-        words = [*MPIPROF, "-o", RUN, "--", torchrun, "--standalone", "--nproc-per-node", plan.ranks, *script]
+        words = [*mpiprof, "--", torchrun, "--standalone", "--nproc-per-node", plan.ranks, *script]
     if plan.device == "gpu":
         simgpu = ["env", f"CUDA_HOME={gpus / 'cuda'}", sys.executable, HERE.parents[1] / "tests/rigs/simgpu/simgpu"]
         words = [*simgpu, "--gpus", plan.ranks, "--python", gpus / "bin" / "python", *["--spin"] * plan.spin, *words]

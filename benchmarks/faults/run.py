@@ -59,7 +59,10 @@ def record_all(seeds, home, minutes):
     deadline, failures = time.monotonic() + 60 * minutes, 0
     for seed, plan in itertools.takewhile(lambda _: time.monotonic() < deadline, seeds):
         runs = {healthy_name(plan): plan.healthy()} if truth.needs_healthy_run(plan) else {}
-        for name, each in (runs | {f"{seed}-{plan.setup()}": plan}).items():
+        runs[f"{seed}-{plan.setup()}"] = plan
+        if turns := truth.by_turns(plan):
+            runs[f"{seed}-{plan.setup()}/{recording.BY_TURNS}"] = turns
+        for name, each in runs.items():
             if not (home / name / recording.PLAN).exists():
                 began = time.monotonic()
                 try:
@@ -72,17 +75,28 @@ def record_all(seeds, home, minutes):
     return failures
 
 
-def trial(directory, plan, gather):
-    def steps_s(run):
-        return json.loads((run / recording.STEPS).read_text())
+def timed(directory):
+    steps, delays = directory / recording.STEPS, directory / recording.DELAYS
+    return truth.Timed(json.loads(steps.read_text()), json.loads(delays.read_text()) if delays.exists() else [])
 
-    healthy = steps_s(directory.with_name(healthy_name(plan))) if truth.needs_healthy_run(plan) else None
+
+def trial_of(directory, plan, report):
+    saving = truth.Saving(0.0)
+    if truth.by_turns(plan):
+        saving = truth.saving_by_turns(plan, timed(directory), timed(directory / recording.BY_TURNS))
+    elif plan.fault and plan.device == "gpu":
+        healthy = timed(directory.with_name(healthy_name(plan))) if truth.needs_healthy_run(plan) else None
+        saving = truth.saving_on_gpus(plan, timed(directory), healthy)
+    return scoring.Trial(directory.name, plan, saving.share, saving.error, report)
+
+
+def trial(directory, plan, gather):
     try:
         report = recording.report(directory, gather)
     except recording.Failed as error:
         print(f"{directory.name}: {error}")
         report = {"verdict_state": "unknown", "findings": []}
-    return scoring.Trial(directory.name, plan, truth.true_saving(plan, steps_s(directory), healthy), report)
+    return trial_of(directory, plan, report)
 
 
 def score_all(home, options):

@@ -15,6 +15,7 @@ class Trial:
     name: str
     plan: Plan
     saving: float  # the true one
+    saving_error: float
     report: dict
 
     @property
@@ -131,6 +132,7 @@ def line(trial):
     if plan.fault:
         every = f" every {plan.every}" * (plan.every > 1)
         fault = f"rank {plan.rank} {plan.fault} in {plan.first}-{plan.last}{every}, {trial.saving:.0%}"
+        fault += f" ±{100 * trial.saving_error:.1f}" * bool(trial.saving_error)
     found = [
         f"{finding['kind']} {ranks_of(finding)} {finding['cause']} {finding['cost_fraction'] or 0:.0%}"
         for finding in report["findings"]

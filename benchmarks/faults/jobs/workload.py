@@ -25,6 +25,13 @@ def spin(seconds):
         sum(range(500))
 
 
+def _is_faulty(step):
+    """A run that only prices the fault has it off and on by turns."""
+    if PLAN.turn_steps:
+        return step > 0 and (step - 1) // PLAN.turn_steps % 2 == 1
+    return PLAN.first <= step <= PLAN.last
+
+
 class Workload:
     """A job calls `begin_step` at the top of each step, and `finish` after the last."""
 
@@ -32,7 +39,7 @@ class Workload:
         self.rank, self.step = rank, 0
         self._fault = PLAN.fault if rank == PLAN.rank else None
         self._seconds = PLAN.size * STEP_S * PLAN.every
-        self._starts = []
+        self._starts, self._delays_s = [], []
         if PLAN.pinned:
             for thread in os.listdir("/proc/self/task"):
                 os.sched_setaffinity(int(thread), [PLAN.cores[rank % len(PLAN.cores)]])
@@ -41,13 +48,14 @@ class Workload:
 
     def has(self, fault):
         """Whether this rank has that fault in this step."""
-        return fault == self._fault and PLAN.first <= self.step <= PLAN.last and self.step % PLAN.every == 0
+        return fault == self._fault and _is_faulty(self.step) and self.step % PLAN.every == 0
 
     def begin_step(self):
         self.step += 1
         self._starts.append(self.now())
-        if self._fault and self.step in (PLAN.first, PLAN.last + 1):
-            self._switch(self.step == PLAN.first)
+        if self._fault and _is_faulty(self.step) != _is_faulty(self.step - 1):
+            self._switch(_is_faulty(self.step))
+        began = time.perf_counter()
         if self.has("gc"):
             gc.collect()
         elif self.has("io"):
@@ -56,6 +64,8 @@ class Workload:
             time.sleep(self._seconds)
         elif self.has("compute") and PLAN.device == "cpu" and PLAN.job != "pipeline":
             spin(self._seconds)
+        if self.has("gc") or self.has("io"):
+            self._delays_s.append(time.perf_counter() - began)
 
     def load(self, share=1.0):
         time.sleep((0.0005 + self._seconds * self.has("input")) * share)
@@ -75,6 +85,8 @@ class Workload:
         """Leaves the job's own measure of its steps, from which the true saving comes."""
         if self._fault:
             self._switch(False)
+        if self._delays_s:
+            Path("delays.json").write_text(json.dumps(self._delays_s))
         if self.rank == 0:
             steps_s = list(map(self.seconds_between, self._starts, self._starts[1:]))
             Path("steps.json").write_text(json.dumps(steps_s))
