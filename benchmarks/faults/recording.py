@@ -15,8 +15,7 @@ HERE = Path(__file__).resolve().parent
 TEST_HOME = Path(os.environ.get("MPIPROF_TEST_HOME", Path.home() / ".cache" / "mpiprof-tests"))
 CORES = sorted(os.sched_getaffinity(0))
 MPIPROF = [sys.executable, "-m", "mpiprof"]
-PLAN, STEPS, DELAYS, LOG, RUN = "plan.json", "steps.json", "delays.json", "job.log", "run"
-BY_TURNS = "by-turns"
+PLAN, STEPS, LOG, RUN, BY_TURNS = "plan.json", "steps.json", "job.log", "run", "by-turns"
 
 _TIMEOUT_S = 120
 _PARTS = {"keras": "horovod", "lammps": "lammps", "trainer": "trainers", "lightning": "trainers"}

@@ -75,19 +75,14 @@ def record_all(seeds, home, minutes):
     return failures
 
 
-def timed(directory):
-    steps, delays = directory / recording.STEPS, directory / recording.DELAYS
-    return truth.Timed(json.loads(steps.read_text()), json.loads(delays.read_text()) if delays.exists() else [])
-
-
 def trial_of(directory, plan, report):
-    saving = truth.Saving(0.0)
+    run, saving = truth.timed(directory), truth.Saving(0.0)
     if truth.by_turns(plan):
-        saving = truth.saving_by_turns(plan, timed(directory), timed(directory / recording.BY_TURNS))
+        saving = truth.saving_by_turns(plan, run, truth.timed(directory / recording.BY_TURNS))
     elif plan.fault and plan.device == "gpu":
-        healthy = timed(directory.with_name(healthy_name(plan))) if truth.needs_healthy_run(plan) else None
-        saving = truth.saving_on_gpus(plan, timed(directory), healthy)
-    return scoring.Trial(directory.name, plan, saving.share, saving.error, report)
+        healthy = truth.timed(directory.with_name(healthy_name(plan))) if truth.needs_healthy_run(plan) else None
+        saving = truth.saving_on_gpus(plan, run, healthy)
+    return scoring.Trial(directory.name, plan, saving.share, saving.error, truth.unevenness(plan, run), report)
 
 
 def trial(directory, plan, gather):
@@ -110,6 +105,11 @@ def score_all(home, options):
     print(*map(scoring.line, trials), sep="\n")
     print(f"\n{len(trials)} runs of the {options.seeds} seeds. Faults count from {scoring.WORTH_FINDING:.0%}.")
     print(scoring.table(trials))
+    even = [trial for trial in trials if trial.unevenness < scoring.UNEVEN]
+    print(
+        f"\nThe {len(even)} whose own timers show ranks within {scoring.UNEVEN:.0%} of each other, but for the fault."
+    )
+    print(scoring.table(even))
 
 
 def main():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from plans import Plan
 
 WORTH_FINDING = 0.1  # of the loop's time. Of a fault that costs less, a finding is neither asked for nor wrong.
+UNEVEN = 0.05  # of the loop's time. A run this uneven has a straggler that nobody put there.
 _PLANTED_IN = {"input": "load", "io": "_write", "compute": "spin"} | dict.fromkeys(
     ("gc", "blocked", "host_delay"), "begin_step"
 )  # functions of jobs/workload.py
@@ -16,6 +17,7 @@ class Trial:
     plan: Plan
     saving: float  # the true one
     saving_error: float
+    unevenness: float  # of its ranks' work, apart from the fault
     report: dict
 
     @property
@@ -133,6 +135,7 @@ def line(trial):
         every = f" every {plan.every}" * (plan.every > 1)
         fault = f"rank {plan.rank} {plan.fault} in {plan.first}-{plan.last}{every}, {trial.saving:.0%}"
         fault += f" ±{100 * trial.saving_error:.1f}" * bool(trial.saving_error)
+    fault += f", uneven by {trial.unevenness:.0%}" * (trial.unevenness >= UNEVEN)
     found = [
         f"{finding['kind']} {ranks_of(finding)} {finding['cause']} {finding['cost_fraction'] or 0:.0%}"
         for finding in report["findings"]

@@ -1,7 +1,9 @@
 """What a fault really cost, from the step times that the job took of itself. Nothing here comes from mpiprof."""
 
+import json
+import re
 from dataclasses import dataclass, replace
-from statistics import mean, median, stdev
+from statistics import mean, median, median_low, stdev
 
 _MARGIN_STEPS = 2  # a loader fetches ahead, so a fault may show a little outside its steps
 _ENOUGH_STEPS = 20
@@ -14,12 +16,30 @@ class Timed:
 
     steps_s: list  # of steps 1, 2 and so on
     delays_s: list  # of each collection or write, whose length differs from run to run
+    uneven_s: float  # how much longer one rank worked than a middling one, apart from the fault
 
 
 @dataclass(frozen=True)
 class Saving:
     share: float  # of the loop's time
     error: float = 0.0  # its standard error, where that is known
+
+
+def timed(directory):
+    def read(pattern):
+        return [json.loads(file.read_text()) for file in directory.glob(pattern)]
+
+    work_s = read("work-*.json") or [0]
+    uneven_s = max(work_s) - median_low(work_s)
+    for log in directory.glob("lammps.log"):  # Its table of timings has the least, the mean and the most of any rank.
+        rows = re.findall(r"^(?:Pair|Neigh) +\| (\S+) +\| \S+ +\| (\S+)", log.read_text(), re.MULTILINE)
+        uneven_s = sum(float(most) - float(least) for least, most in rows)
+    return Timed(*read("steps.json"), next(iter(read("delays.json")), []), uneven_s)
+
+
+def unevenness(plan, run):
+    """As a share of the loop. A core may be slow for a while, or a stage have more work, with no fault put there."""
+    return run.uneven_s / sum(run.steps_s) * (plan.fault != "cpu_contention")
 
 
 def by_turns(plan):

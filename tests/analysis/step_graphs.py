@@ -25,6 +25,7 @@ class Plan:
     first: int = 1
     last: int = STEPS
     noise: float = 0.01
+    stage_work: tuple = ()  # of each stage, if they differ by design
     seed: int = 0
 
     @property
@@ -51,6 +52,26 @@ def drawn(seed, ranks):
         fault=fault,
         rank=int(random.integers(ranks)),
         size=float(random.uniform(0.4, 1.2)) * (6 if fault == "link" else 1),
+        first=first,
+        last=int(random.choice([STEPS, first + 10])) if first > 1 else STEPS,
+        seed=seed,
+    )
+
+
+def drawn_pipeline(seed):
+    """Stages that have no replica to be compared with, and are not alike."""
+    random = np.random.default_rng(seed)
+    stages, first = int(random.choice([2, 4, 8])), int(random.choice([1, *random.integers(7, 14, 2)]))
+    return Plan(
+        replicas=1,
+        stages=stages,
+        microbatches=int(random.integers(2, 5)),
+        stage_work=tuple(random.uniform(0.9, 1.0, stages)),
+        on_gpu=bool(random.integers(2)),
+        # More work from the first step on cannot be told from the design.
+        fault=random.choice([None, "late", "late", *["slow"] * 2 * (first > 1)]),
+        rank=int(random.integers(stages)),
+        size=float(random.uniform(0.3, 1.2)),
         first=first,
         last=int(random.choice([STEPS, first + 10])) if first > 1 else STEPS,
         seed=seed,
@@ -93,6 +114,7 @@ class Played(Simulated):
         return 1 + plan.size * (strikes and not set(plan.culprits).isdisjoint(ranks))
 
     def _compute(self, rank, ms):
+        ms *= self.plan.stage_work[rank // self.plan.grid[0].size] if self.plan.stage_work else 1
         self.work(rank, ms * self._factor([rank], "slow", "stage") * (1 + self.plan.noise * self.random.normal()))
 
     def _step(self):

@@ -16,7 +16,7 @@ from mpiprof.merge.merge import merge
 from mpiprof.rundir.manifest import Clock
 from mpiprof.trace.store import open_run
 from tests.analysis.simulated import MS, Simulated, found, training
-from tests.analysis.step_graphs import Plan, Played, drawn, true_saving
+from tests.analysis.step_graphs import Plan, Played, drawn, drawn_pipeline, true_saving
 from tests.rigs import traces
 from tests.rigs.commands import perfetto
 from tests.rigs.environments import public_traces
@@ -45,6 +45,40 @@ def check(plan, directory):
 @given(st.randoms(use_true_random=True), st.sampled_from([8, 8, 8, 16]))
 def test_any_mix_of_parallelism_gets_its_culprit_and_its_saving(tmp_path_factory, random, ranks):
     check(drawn(random.randrange(1000, 10**6), ranks), tmp_path_factory.mktemp("graph"))
+
+
+@settings(max_examples=12, phases=[Phase.generate])
+@given(st.randoms(use_true_random=True))
+def test_a_stage_unlike_the_others_is_charged_only_for_its_fault(tmp_path_factory, random):
+    check(drawn_pipeline(random.randrange(1000, 10**6)), tmp_path_factory.mktemp("graph"))
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_light_stage_that_always_waits_for_input_is_named(tmp_path, on_gpu):
+    plan = Plan(replicas=1, stages=4, microbatches=4, stage_work=(0.8, 1, 1, 1), fault="late", size=0.7, on_gpu=on_gpu)
+    assert found(check(plan, tmp_path))
+
+
+@pytest.mark.parametrize(("work", "is_named"), [(1.12, False), (1.25, True)])
+def test_a_stage_with_more_work_by_design_is_named_from_a_tenth(tmp_path, work, is_named):
+    plan = Plan(replicas=1, stages=2, microbatches=2, stage_work=(1, work))
+    assert [each.evidence["stage"] for each in found(Played(plan).report(tmp_path))] == [1] * is_named
+
+
+def test_a_fault_beside_a_heavy_stage_is_priced_with_that_stage_as_it_is(tmp_path):
+    plan = Plan(replicas=1, stages=2, microbatches=4, stage_work=(1, 1.4), fault="slow", size=1.2, first=9)
+    by_rank = {finding.rank: finding for finding in found(Played(plan).report(tmp_path))}
+    assert [by_rank[rank].evidence["since_step"] for rank in (0, 1)] == [9, 1]
+    assert by_rank[0].cost_fraction == pytest.approx(true_saving(plan), abs=0.01)
+
+
+def test_a_delay_too_small_to_report_is_not_taken_as_fixed(tmp_path):
+    def extra(job, step):
+        job.work(1, 5)
+        job.work(2, 4 * (step > 90))
+
+    [finding] = found(training(4, 101, lambda job, step: extra(job, step) if step > 30 else None).report(tmp_path))
+    assert finding.cost_fraction == pytest.approx((60 * 5 + 11) / (100 * 11 + 71 * 5), abs=0.002)
 
 
 @pytest.mark.thorough
@@ -80,6 +114,16 @@ def test_a_slow_group_with_no_second_one_is_a_slow_network(tmp_path):
     assert (report.verdict_state, finding.kind, finding.rank) == ("found", "slow_network", None)
     assert finding.evidence["groups"] == [{"name": "dp0", "ranks": [0, 1, 2, 3]}]
     assert finding.cost_fraction == pytest.approx(true_saving(plan), abs=0.01)
+
+
+def test_a_step_that_also_reduces_the_loss_has_the_slow_network_too(tmp_path):
+    def meet(job):
+        job.collective(21 if job.steps > 20 else 1)
+        if job.steps % 4 == 0:
+            job.collective(0.01, size=4)
+
+    [finding] = training(2, 41, meet=meet).report(tmp_path).findings
+    assert (finding.kind, finding.cost_fraction) == ("slow_network", pytest.approx(420 / (420 + 40 * 11), abs=0.01))
 
 
 def test_groups_have_their_bytes_waits_and_bus_bandwidth(tmp_path):

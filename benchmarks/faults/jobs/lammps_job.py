@@ -5,7 +5,7 @@ from mpi4py import MPI
 from workload import PLAN, Workload
 
 work = Workload(MPI.COMM_WORLD.rank)
-simulation = lammps(cmdargs=["-log", "none", "-screen", "none"])
+simulation = lammps(cmdargs=["-log", "lammps.log", "-screen", "none"])
 # Neighbours are listed anew in each step, so that all steps are alike.
 simulation.commands_string("""
 units lj

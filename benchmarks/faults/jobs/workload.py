@@ -39,7 +39,7 @@ class Workload:
         self.rank, self.step = rank, 0
         self._fault = PLAN.fault if rank == PLAN.rank else None
         self._seconds = PLAN.size * STEP_S * PLAN.every
-        self._starts, self._delays_s = [], []
+        self._starts, self._delays_s, self._work_s = [], [], 0.0
         if PLAN.pinned:
             for thread in os.listdir("/proc/self/task"):
                 os.sched_setaffinity(int(thread), [PLAN.cores[rank % len(PLAN.cores)]])
@@ -72,6 +72,7 @@ class Workload:
 
     def compute(self, share=1.0):
         """That share of a healthy step. Where busy threads outnumber cores, part of it is a sleep."""
+        self._work_s += STEP_S * share
         spin(STEP_S * share * PLAN.on_cpu)
         time.sleep(STEP_S * share * (1 - PLAN.on_cpu))
 
@@ -85,6 +86,7 @@ class Workload:
         """Leaves the job's own measure of its steps, from which the true saving comes."""
         if self._fault:
             self._switch(False)
+        Path(f"work-{self.rank}.json").write_text(json.dumps(self._work_s))
         if self._delays_s:
             Path("delays.json").write_text(json.dumps(self._delays_s))
         if self.rank == 0:

@@ -28,7 +28,7 @@ def find(job: Job) -> Iterator[Finding]:
     stragglers = stragglers_of(job)
     for straggler in stragglers:
         others = {rank for other in stragglers if other is not straggler for rank in _ranks(job, other.delay)}
-        yield _finding(job, straggler, sorted(others))
+        yield _finding(job, straggler, sorted(others - set(_ranks(job, straggler.delay))))
     cured = pricing.cure(job, [straggler.delay for straggler in stragglers])
     yield from pipeline_bubble.find(job, cured)
     yield from imbalance.find(job, cured)

@@ -11,7 +11,7 @@ from mpiprof.analysis.model.events import Events
 from mpiprof.analysis.model.matching import NEVER, Sides, ints
 from mpiprof.analysis.model.spans import Ints, Mask, Spans
 from mpiprof.trace import operations
-from mpiprof.trace.tables import INPUT
+from mpiprof.trace.tables import GARBAGE_COLLECTION, INPUT
 from mpiprof.trace.texts import coded
 
 
@@ -36,6 +36,7 @@ class Activity:
     blocks: Mask  # for each side, whether the rank stopped for it, and from when
     begin: Ints
     unlaunched: Spans  # the GPU had finished its exchanges, and the host had not yet enqueued the next
+    collecting: Spans  # Python's garbage
     input: Spans
     input_ops: Spans  # a part of `input` that only the tracer's window shows
 
@@ -85,6 +86,7 @@ def activity_of(events: Events, sides: Sides) -> Activity:
         blocks=blocks,
         begin=begin,
         unlaunched=Spans.of(np.maximum.accumulate(gpu_end)[:-1], enqueued[1:]) - gpu_compute,
+        collecting=events.spans(events.rows(GARBAGE_COLLECTION)),
         # A thread that fetches ahead holds nobody up.
         input=events.spans(events.rows(INPUT)) | events.spans(ranges[events.on_steps_thread(ranges)]) | input_ops,
         input_ops=input_ops,

@@ -290,7 +290,7 @@ def read_job(run: StoredRun) -> Job:
         phases = phases_of(events, host, shown, by_step is not None)
         activity = replace(activity, input=activity.input - phases.evaluation)
         times.enter_time(row, host, lane, shown, events, activity, phases.checkpoint | phases.evaluation)
-        times.enter_work(row, host.as_enqueued(sides, by_step.numbers) if by_step else host, events, activity)
+        times.enter_work(row, host.as_enqueued(sides, by_step.numbers) if by_step else host, activity)
         times.enter_exchanges(row, lane, sides, activity)
         times.enter_waits(row, lane, activity.waits)
         times.enter_resources(row, resources)

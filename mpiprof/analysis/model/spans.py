@@ -59,6 +59,9 @@ class Spans:
         keep = (self.within(starts, ends) > 0) & (other.within(starts, ends) == 0)
         return Spans.of(starts[keep], ends[keep])
 
+    def __and__(self, other: Spans) -> Spans:
+        return self - (self - other)
+
     @property
     def total_ns(self) -> int:
         return int(self._lengths_before[-1])

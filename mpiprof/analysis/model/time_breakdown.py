@@ -15,7 +15,7 @@ from mpiprof.analysis.model.spans import Floats, Ints, Mask, Spans
 from mpiprof.rundir.paths import RANGES_JOURNAL, STEPS_JOURNAL
 from mpiprof.trace import counter_names, operations
 from mpiprof.trace.overview import Overview
-from mpiprof.trace.tables import GARBAGE_COLLECTION, OWN_TIME, TRACER_WINDOW
+from mpiprof.trace.tables import OWN_TIME, TRACER_WINDOW
 
 
 class TimeBreakdown:
@@ -87,11 +87,11 @@ class TimeBreakdown:
         self.total[row], self.length[row] = summed(shown.end - shown.start), summed(lane.stop - lane.start)
 
         # A moment goes to the first of these that covers it, so the parts sum to the whole.
-        profiler, collecting = (events.spans(events.rows(name)) for name in (OWN_TIME, GARBAGE_COLLECTION))
+        profiler = events.spans(events.rows(OWN_TIME))
         # A host that is ahead of its GPU loses nothing by what it does.
         other, fetching = (
-            spans if shown is host else spans - (spans - activity.unlaunched)
-            for spans in (profiler | collecting | stalls, activity.input)
+            spans if shown is host else spans & activity.unlaunched
+            for spans in (profiler | activity.collecting | stalls, activity.input)
         )
         covered, so_far = activity.gpu_compute, in_steps(activity.gpu_compute)
         self.gpu_compute[row] = so_far
@@ -115,9 +115,9 @@ class TimeBreakdown:
         self.input_ops[row] = in_steps(activity.input_ops)
         self.traced[row] = summed(events.spans(events.rows(TRACER_WINDOW)).within(host.start, host.end))
 
-    def enter_work(self, row: int, work: Pieces, events: Events, activity: Activity) -> None:
+    def enter_work(self, row: int, work: Pieces, activity: Activity) -> None:
         _enter_bounds(self.work_start[row], self.work_stop[row], work)
-        collecting = events.spans(events.rows(GARBAGE_COLLECTION))
+        collecting = activity.collecting
         for part, spans in ((self.collecting, collecting), (self.fetching, activity.input - collecting)):
             part[row] = np.bincount(work.period, spans.within(work.start, work.stop), self.periods)
 

@@ -32,6 +32,7 @@ _COMPUTE_WORDS = {
 }
 WAIT_ELSEWHERE = "See what it waits for there, and do that less often or in a thread that the loop does not wait for."
 _SHARE_THE_WORK = "Give it the same work as the others: check its share of the data, and any work that only it does."
+_OR_A_SLOW_CORE = "If its work is the same, its cores are slower: throttled, or shared with another virtual machine."
 
 
 @dataclass(frozen=True)
@@ -230,7 +231,9 @@ class Suspect:
         if not (working or _is_named(place, _COMPUTE_WORDS)):
             return None
         where = self._takes(place) if place else "its CPU is busy for longer than the others'"
-        return Cause("compute", f"The time goes to compute: {where}.", _SHARE_THE_WORK)
+        runs_other_code = self.line is not None and not self.line.elsewhere_ns
+        remedy = _SHARE_THE_WORK if runs_other_code else f"{_SHARE_THE_WORK} {_OR_A_SLOW_CORE}"
+        return Cause("compute", f"The time goes to compute: {where}.", remedy)
 
     def _unexplained(self) -> Cause:
         if place := self._place():

@@ -14,7 +14,16 @@ from mpiprof.analysis.model.periods import SlicePeriods
 from mpiprof.analysis.model.spans import Floats, Ints
 from mpiprof.analysis.stragglers import pricing
 from mpiprof.analysis.stragglers.cpu_contention import is_schedulers_doing
-from mpiprof.analysis.stragglers.lateness import ROTATING, STEADY, Delay, spikes, steady_delays, uneven_steps
+from mpiprof.analysis.stragglers.lateness import (
+    OCCASIONAL,
+    ROTATING,
+    STEADY,
+    Delay,
+    spikes,
+    steady_delays,
+    uneven_steps,
+)
+from mpiprof.analysis.stragglers.own_past import usual_work
 from mpiprof.analysis.thresholds import ENOUGH_PERIODS
 
 _MOST_BLOCKS, _MOST_STRAGGLERS = 24, 10
@@ -25,9 +34,9 @@ class Straggler:
     """Savings are None where they cannot be told."""
 
     delay: Delay
-    saving_ns: float | None  # once any other stragglers are cured as well
-    saving_alone_ns: float | None
-    saving_if_shared_ns: float | None
+    saving_ns: float | None = None  # once any other stragglers are cured as well
+    saving_alone_ns: float | None = None
+    saving_if_shared_ns: float | None = None
 
 
 def stragglers_of(job: Job) -> list[Straggler]:
@@ -35,32 +44,43 @@ def stragglers_of(job: Job) -> list[Straggler]:
     if len(job.scope.rows) < 2 or not job.scope.judged.any():
         return []
     apparent = list(_delays(job))
-    delays = _together(job, [_as_the_few_show(job, pricing.without_overlap(job, each, apparent)) for each in apparent])
-    stragglers = []
-    for delay in delays:
-        change, others = pricing.cure(job, [delay]), pricing.cure(job, [d for d in delays if d is not delay])
-        saving = _saving(job, delay, change, others)
-        if not _matters(job, delay, saving):
-            continue
-        if delay.is_upper_bound:
-            stragglers.append(Straggler(delay, None, None, None))
-        else:
-            alone = _saving(job, delay, change, np.zeros_like(change)) if others.any() else saving
-            stragglers.append(Straggler(delay, saving, alone, pricing.saving_if_shared(job, delay, saving, others)))
+    delays = _as_the_few_show(job, [pricing.without_overlap(job, each, apparent) for each in apparent])
+    delays = _together(job, [d for d in delays if not d.is_by_design]) + [d for d in delays if d.is_by_design]
+    # Nobody will fix what is not reported, so the rest are priced again without it.
+    while True:
+        stragglers = [_priced(job, delay, delays) for delay in delays]
+        delays = [each.delay for each in stragglers if _matters(job, each.delay, each.saving_ns)]
+        if len(delays) == len(stragglers):
+            break
+    stragglers = [Straggler(each.delay) if each.delay.is_upper_bound else each for each in stragglers]
     return sorted(stragglers, key=lambda straggler: -(straggler.saving_ns or 0))
 
 
-def _as_the_few_show(job: Job, delay: Delay) -> Delay:
+def _priced(job: Job, delay: Delay, delays: list[Delay]) -> Straggler:
+    change = pricing.cure(job, [delay])
+    others = pricing.cure(
+        job, [each for each in delays if each is not delay and each.is_by_design <= delay.is_by_design]
+    )
+    saving = _saving(job, delay, change, others)
+    alone = _saving(job, delay, change, np.zeros_like(change)) if others.any() else saving
+    return Straggler(delay, saving, alone, pricing.saving_if_shared(job, delay, saving, others))
+
+
+def _as_the_few_show(job: Job, delays: list[Delay]) -> list[Delay]:
     """Summaries do not tell what a GPU computed while it waited. The events of the ranks that were read whole may."""
-    if not delay.is_upper_bound or (few := job.few) is None:
-        return delay
+    if not any(delay.is_upper_bound for delay in delays) or (few := job.few) is None:
+        return delays
     seen = list(_delays(few))
-    for other in seen:
-        if np.isin(few.times.ranks[other.rows], job.times.ranks[delay.rows]).all():
-            true = pricing.without_overlap(few, other, seen)
-            share = min(_a_step(few, true) / max(_a_step(job, delay), 1), 1)
-            return delay if true.is_upper_bound else replace(delay, amount=delay.amount * share, is_upper_bound=False)
-    return delay
+
+    def corrected(delay: Delay) -> Delay:
+        same = (other for other in seen if np.isin(few.times.ranks[other.rows], job.times.ranks[delay.rows]).all())
+        other = next(same, None)
+        if other is None or (true := pricing.without_overlap(few, other, seen)).is_upper_bound:
+            return delay
+        share = min(_a_step(few, true) / max(_a_step(job, delay), 1), 1)
+        return replace(delay, amount=delay.amount * share, is_upper_bound=False)
+
+    return [corrected(delay) if delay.is_upper_bound else delay for delay in delays]
 
 
 def _a_step(job: Job, delay: Delay) -> float:
@@ -80,10 +100,7 @@ def _matters(job: Job, delay: Delay, saving_ns: float | None) -> bool:
     if delay.pattern == STEADY and late_ns >= thresholds.LASTING_NS and saving_ns >= thresholds.LEAST_DELAY * late_ns:
         return True
     least = thresholds.UNEVEN_STEPS_SHARE if delay.pattern == ROTATING else thresholds.LEAST_SAVING
-    is_always = late[judged].mean() >= thresholds.CLEAR_COVERAGE
-    if job.stages.any() and is_always and len(pricing.peers_of(job, delay.rows)) == len(job.scope.rows):
-        least = thresholds.UNEVEN_STAGES_SHARE
-    return job.share(saving_ns, judged) >= least
+    return job.share(saving_ns, judged) >= (thresholds.UNEVEN_STAGES_SHARE if delay.is_by_design else least)
 
 
 def _delays(job: Job) -> Iterator[Delay]:
@@ -94,9 +111,15 @@ def _delays(job: Job) -> Iterator[Delay]:
         for delay in _among(job, own[peers], [peers[[place]] for place in range(len(peers))]):
             own += pricing.cure(job, [delay])
             yield delay
-    for delay in _among(job, np.array([lower_median(own[peers]) for peers in stages]), stages):
-        if 2 * len(delay.rows) <= len(rows) and delay.pattern != ROTATING:
-            yield delay
+    if len(stages) < 2:
+        return
+    # Stages differ by design, so what one has beyond its usual work comes first, and the usual work after that.
+    for is_by_design, left_out in ((False, usual_work(job, own)), (True, 0)):
+        times = np.array([lower_median((own - left_out)[peers]) for peers in stages])
+        for delay in _among(job, times, stages):
+            if 2 * len(delay.rows) <= len(rows) and delay.pattern in (STEADY, *[OCCASIONAL] * (not is_by_design)):
+                own += pricing.cure(job, [delay])
+                yield replace(delay, is_by_design=is_by_design)
 
 
 def _among(job: Job, own: Floats, members: list[Ints]) -> list[Delay]:

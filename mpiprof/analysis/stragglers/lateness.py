@@ -26,6 +26,7 @@ class Delay:
     late: Mask  # [row of `rows`][period]
     amount: Floats  # the own time that a cure would take away; the same shape
     is_uneven: bool = False  # no time is extra, and the cure is to share it
+    is_by_design: bool = False  # a stage always has that much more work than the others
     is_upper_bound: bool = False  # its peers' GPUs computed while they waited, and nothing shows for how long
 
     @property
@@ -122,6 +123,13 @@ def uneven_steps(own: Floats, length: Floats) -> list[Delay]:
         return []
     amount = varying - varying.min(axis=0)
     return [Delay(ROTATING, np.arange(len(own)), amount > amount.mean(axis=0), amount, is_uneven=True)]
+
+
+def at_its_best(times: Floats) -> float:
+    """In a tenth of the run, or as it began or ended: a fault may last for nearly all of it."""
+    size = min(ENOUGH_PERIODS, len(times))
+    blocks = np.median(times[: len(times) // size * size].reshape(-1, size), axis=1)
+    return float(min(np.quantile(blocks, 0.1, method="lower"), blocks[0], blocks[-1]))
 
 
 def noise(times: Floats) -> float:

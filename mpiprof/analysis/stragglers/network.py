@@ -14,7 +14,7 @@ from mpiprof.analysis.model.statistics.groups import Route
 from mpiprof.analysis.stragglers import pricing
 from mpiprof.analysis.stragglers.cpu_contention import stalled_shares
 from mpiprof.analysis.stragglers.detection import stragglers_of
-from mpiprof.analysis.stragglers.lateness import slow_stretch
+from mpiprof.analysis.stragglers.lateness import at_its_best, slow_stretch
 from mpiprof.analysis.thresholds import ENOUGH_PERIODS
 
 
@@ -81,22 +81,27 @@ def _excess_by_route(job: Job) -> dict[int, Floats]:
         used = judged & (route.calls > 0)
         if used.sum() < ENOUGH_PERIODS or (crowded and not route.on_gpu) or not _shows_transfers(job, route):
             continue
-        # Only periods with the route's usual traffic can be compared.
         size, calls = (float(np.median((part / steps)[used])) for part in (route.bytes, route.calls))
-        used &= np.isclose(route.bytes / steps, size, rtol=0.1) & np.isclose(route.calls / steps, calls, rtol=0.1)
-        if used.sum() >= ENOUGH_PERIODS and size:
+        # Only periods with the route's usual traffic show whether it is slow.
+        is_usual = (
+            used & np.isclose(route.bytes / steps, size, rtol=0.1) & np.isclose(route.calls / steps, calls, rtol=0.1)
+        )
+        if is_usual.sum() >= ENOUGH_PERIODS and size:
             places = len({hosts.get(rank) for rank in route.ranks})
-            alike[route.is_message, len(route.ranks), places, size, calls].append(
-                (key, used, (route.transfer / steps)[used])
-            )
+            traffic = np.maximum(route.bytes / size, route.calls / calls) * used
+            alike[route.is_message, len(route.ranks), places, size, calls].append((key, is_usual, traffic))
     excess = {}
     for members in alike.values():
-        elsewhere = sorted(float(np.median(times)) for _, _, times in members)[(len(members) - 1) // 2]
-        for key, used, times in members:
-            usual = np.full(len(times), min(elsewhere, _at_its_best(times)))
-            if (lost := _over(times, usual, len(job.groups.routes))).any():
-                excess[key] = np.zeros(len(used))
-                excess[key][used] = lost * steps[used]
+        times = {key: (job.groups.routes[key].transfer / steps)[is_usual] for key, is_usual, _ in members}
+        elsewhere = sorted(float(np.median(each)) for each in times.values())[(len(members) - 1) // 2]
+        for key, is_usual, traffic in members:
+            usual = min(elsewhere, at_its_best(times[key]))
+            lost = _over(times[key], np.full(len(times[key]), usual), len(job.groups.routes))
+            if lost.any():
+                # A period with other traffic, such as a reduction for the log, is as slow as those around it.
+                around = np.interp(np.arange(len(steps)), np.flatnonzero(is_usual), lost) > 0
+                excess[key] = np.maximum(job.groups.routes[key].transfer - usual * traffic, 0) * (traffic > 0) * around
+                excess[key][is_usual] = lost * steps[is_usual]
     return excess
 
 
@@ -119,17 +124,11 @@ def _excess_in_summaries(job: Job, known: Floats) -> tuple[Floats, Floats]:
         return excess, excess
     blocked, steps = (times.blocked - times.profiler)[rows].min(axis=0), np.maximum(times.steps.max(axis=0), 1)
     each, work = (blocked / steps)[used], (job.own[rows].max(axis=0) / steps)[used]
-    usual = _at_its_best(each - (known / steps)[used])
+    usual = at_its_best(each - (known / steps)[used])
     # Longer work makes longer bubbles, and may have more to send.
     grown = np.maximum(work / max(np.median(work[each <= max(usual, each.min())]), 1), 1)
     excess[used] = _over(each, usual * grown, 1) * steps[used]
     return blocked, excess * excess[lost].any()
-
-
-def _at_its_best(times: Floats) -> float:
-    """In a tenth of the run, or as it began or ended: a network may be slow for nearly all of it."""
-    blocks = np.median(times[: len(times) // ENOUGH_PERIODS * ENOUGH_PERIODS].reshape(-1, ENOUGH_PERIODS), axis=1)
-    return float(min(np.quantile(blocks, 0.1, method="lower"), blocks[0], blocks[-1]))
 
 
 def _over(times: Floats, usual: Floats, tries: int) -> Floats:

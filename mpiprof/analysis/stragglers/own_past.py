@@ -1,4 +1,4 @@
-"""Why some of a rank's steps took it longer than its usual ones."""
+"""A rank beside its own usual steps: what it does in those, and why others took it longer."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from mpiprof.analysis.model.job import Job
 from mpiprof.analysis.model.periods import RoundPeriods
 from mpiprof.analysis.model.resources import Counter, Resources, weighted_mean
 from mpiprof.analysis.model.spans import Floats, Ints, Mask
+from mpiprof.analysis.stragglers.lateness import at_its_best, noise
 from mpiprof.analysis.stragglers.lines import Line, Samples, steps_of
 from mpiprof.analysis.thresholds import MOST
 from mpiprof.trace import counter_names
@@ -21,6 +22,26 @@ from mpiprof.trace import counter_names
 class Growth:
     cause: str  # as a straggler's
     line: Line | None = None
+
+
+def usual_work(job: Job, own: Floats) -> Floats:
+    """What each rank's `own` time would be at the pace of the job's quickest steps, without input and collections."""
+    times, judged, steps = job.times, job.scope.judged, np.maximum(job.times.steps, 1)
+    length = np.median((times.length / steps)[job.scope.rows], axis=0)
+    quick = judged & (length <= (1 + thresholds.LEAST_DELAY) * at_its_best(length[judged]) + noise(length[judged]))
+
+    def usually(part: Floats, preferred: Mask) -> Floats:
+        periods = quick & preferred if (quick & preferred).any() else quick
+        median: Floats = np.median((part / steps)[:, periods], axis=1, keepdims=True)
+        return median
+
+    # Kernels show work that hides behind exchanges in the other steps, and whether a GPU stood idle meanwhile.
+    work = np.where(job.overlapped, usually(own, job.overlapped), usually(own, ~job.overlapped))
+    aside = usually(times.fetching + times.collecting, quick)
+    if times.on_gpu[:, quick].any():
+        aside = np.minimum(aside, usually(times.unlaunched, ~job.overlapped))
+    usual: Floats = (work - aside) * steps
+    return usual
 
 
 def affected(job: Job, grown: Floats) -> Ints:

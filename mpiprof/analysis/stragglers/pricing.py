@@ -160,12 +160,16 @@ def _by_ratio(delay: Delay, cells: list[tuple[Lane, Lane, Mask]]) -> float | Non
 
 
 def _spread(job: Job, row: int, change: Floats) -> Floats:
-    """Over the row's stretches: less work comes out of those that are longer than usual."""
+    """Over the row's stretches: less work comes out of those that are longer than usual, or with nothing to compare
+    them with, out of input and collections."""
     lane, late = job.lanes[row], (change[row] < 0) & job.playable
     weights = lane.work.copy()
-    if late.any() and (usual := _usual_work(job, row, late, change)) is not None:
-        is_late = np.append(late, False)[lane.period]
-        extra = np.clip(1 - usual / np.maximum(stretch_sums(lane, lane), 1), 1e-6, 1)
+    if late.any():
+        usual, is_late = _usual_work(job, row, late, change), np.append(late, False)[lane.period]
+        if usual is None:
+            extra = np.clip(lane.aside / np.maximum(lane.work, 1), 1e-6, 1)
+        else:
+            extra = np.clip(1 - usual / np.maximum(stretch_sums(lane, lane), 1), 1e-6, 1)
         if (weights * extra)[is_late].sum() > thresholds.MOST * -change[row, late].sum():
             weights *= np.where(is_late, extra, 1)
     sums = np.bincount(lane.period + 1, weights, job.times.periods + 1)[1:]

@@ -39,6 +39,7 @@ class Lane:
     on_stream: Floats  # at a gate: how long such a transfer takes, from the last post
     after: Ints  # at a gate: the gate whose transfer comes before its own on the stream, or -1
     unlaunched: Floats  # the part of `work` in which the host had not enqueued the next exchange
+    aside: Floats  # the part of `work` that went to input and collections
     group: Ints  # the one whose transfer the stretch holds
     stretch: Ints  # how many arrivals came before it in its period
     in_doubt: Ints  # not by point: the periods that it cannot play
@@ -111,9 +112,11 @@ def lane_of(rank: int, pieces: Pieces, sample: Mask, sides: Sides, activity: Act
     before = np.append(time[:1], time[:-1])
     inside = np.where(before < time, pieces.at(before), pieces.at(time - 1))
     period = np.where(chosen[inside], np.append(pieces.period, -1)[inside], -1)
-    blocked, waited, stalled, unlaunched = (
+    on_host = (activity.input | activity.collecting) - activity.blocked
+    on_host = on_host & activity.unlaunched if sides.on_gpu.any() else on_host
+    blocked, waited, stalled, unlaunched, aside = (
         spans.within(before, time) * (period >= 0)
-        for spans in (activity.blocked, activity.waiting, stream.stalled, activity.unlaunched)
+        for spans in (activity.blocked, activity.waiting, stream.stalled, activity.unlaunched, on_host)
     )
     last_gate = np.maximum.accumulate(np.where(kind == GATE, np.arange(len(kind)), 0))
     arrivals = np.cumsum(kind == ARRIVAL) - (kind == ARRIVAL)
@@ -130,6 +133,7 @@ def lane_of(rank: int, pieces: Pieces, sample: Mask, sides: Sides, activity: Act
         on_stream=on_stream,
         after=gate_of[np.append(follows, -1)[side]],
         unlaunched=unlaunched.astype(float),
+        aside=aside.astype(float),
         group=np.where(on_stream > 0, group, np.roll(group[last_gate], 1)),
         in_doubt=stream.in_doubt,
         stretch=arrivals - arrivals[first],

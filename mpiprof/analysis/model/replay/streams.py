@@ -63,5 +63,5 @@ def stream_of(rows: Ints, pieces: Pieces, sides: Sides, activity: Activity, grou
         needed=needed[np.searchsorted(needed, end)],
         transfer_ns=end - begun,
         in_doubt=pieces.period[pieces.at(start[in_doubt])],
-        stalled=moving - (moving - stalls) - activity.waiting,
+        stalled=(moving & stalls) - activity.waiting,
     )
