@@ -67,7 +67,7 @@ def saving_by_turns(plan, run, turns_run):
     """Each turn with the fault is compared with the two beside it."""
     starts = range(0, len(turns_run.steps_s), _TURN_STEPS)
     turns = [mean(turns_run.steps_s[at + _MARGIN_STEPS : at + _TURN_STEPS - _MARGIN_STEPS]) for at in starts]
-    added_s = [turns[at] - (turns[at - 1] + turns[at + 1]) / 2 for at in range(1, len(turns), 2)]
+    added_s = [turns[at] - turns[at + side] for at in range(1, len(turns), 2) for side in (-1, 1)]
     healthy, faulty = _split(plan, run.steps_s)
     healthy, faulty = _without_pauses(healthy), _without_pauses(faulty, _allowance_s(plan, turns[::2]))
     struck = sum(step % plan.every == 0 for step in range(max(plan.first, 2), min(plan.last, plan.steps - 1) + 1))
@@ -76,7 +76,7 @@ def saving_by_turns(plan, run, turns_run):
         scale *= mean(run.delays_s) / mean(turns_run.delays_s)
     elif plan.fault == "cpu_contention":  # It takes a share of the time, and not an amount.
         scale *= median(faulty) / median(turns[1::2])
-    return Saving(scale * mean(sorted(added_s)[1:-1]), scale * stdev(added_s) / len(added_s) ** 0.5)
+    return Saving(scale * median(added_s), scale * stdev(added_s) / (len(added_s) / 2) ** 0.5)
 
 
 def _split(plan, steps_s):

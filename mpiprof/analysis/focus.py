@@ -12,8 +12,6 @@ from mpiprof.progress import tracked
 from mpiprof.trace.overview import Overview
 from mpiprof.trace.store import StoredRun
 
-_PEERS = 3
-
 
 def job_of(run: StoredRun) -> Job:
     run = focused(run)
@@ -38,6 +36,6 @@ def ranks_that_matter(run: StoredRun, overview: Overview) -> set[int]:
     worst = [int(delay.rows[(delay.amount * delay.late).sum(axis=1).argmax()]) for delay in late]
     rows = job.scope.rows
     ordered = rows[np.argsort(job.own[rows][:, job.scope.judged].sum(axis=1))]
-    middling = ordered[max((len(ordered) - _PEERS) // 2, 0) :][:_PEERS]
+    middling = ordered[max((len(ordered) - thresholds.PEERS_READ) // 2, 0) :][: thresholds.PEERS_READ]
     chosen = {int(job.times.ranks[row]) for row in (0, *rows[:1], *worst, *middling)}
     return chosen | {rank for rank in run.ranks if rank == run.manifest.first_failed_rank}

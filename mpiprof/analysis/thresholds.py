@@ -23,6 +23,7 @@ DISTORTING = 0.1  # A tracer that changes step time by this share shows another 
 
 # The verdict.
 MOST_RANKS_READ = 1024  # Each takes some 30 ms. Of a larger run, only the summaries and a few ranks are read.
+PEERS_READ = 3  # for a straggler's cause: the fewest whose median survives an odd one
 ENOUGH_PERIODS = 5  # to tell a habit from an accident
 CHANCE = 0.01  # of accusing a healthy job
 CLEAR_COVERAGE = 0.9

@@ -49,9 +49,8 @@ def verdict(job: Job, findings: list[Finding], coverage: Coverage) -> tuple[str,
 def _all_blocked(job: Job) -> tuple[str, str] | None:
     """Summaries show no link that was always slow, nor a slow rank whose stage has less work than the others."""
     judged = job.scope.judged
-    share = job.share((job.times.blocked - job.times.profiler)[job.scope.rows][:, judged].min(axis=0).sum(), judged)
     most = thresholds.STEADY_WAIT_SHARE if job.may_have_stages else thresholds.TRANSFER_BOUND_SHARE
-    if not job.run.overview or share < most:
+    if not job.run.overview or (share := job.share(job.least_blocked[judged].sum(), judged)) < most:
         return None
     return UNKNOWN, (
         f"{_CANNOT_TELL}: none stands out by its work, but all are in communication for {share:.0%} of {job.basis} or "

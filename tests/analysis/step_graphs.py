@@ -79,12 +79,13 @@ def drawn_pipeline(seed):
 
 
 def true_saving(plan):
+    return saving_between(Played(plan), Played(replace(plan, fault=None)))
+
+
+def saving_between(job, cured):
     """Without the first step, which is warm-up."""
-
-    def elapsed(job):
-        return max(now - events[0] for now, events in zip(job.now, job.step_ends, strict=True))
-
-    return 1 - elapsed(Played(replace(plan, fault=None))) / elapsed(Played(plan))
+    took, would_take = (max(ends[-1] - ends[0] for ends in each.step_ends) for each in (job, cured))
+    return 1 - would_take / took
 
 
 class Played(Simulated):

@@ -70,7 +70,7 @@ def _named(job: Job, cause: str, lost: Floats, row: int, spans: dict[int, Spans]
     late = lost > thresholds.MOST * np.median(lost[lost > lost.max() / 4]) if lost.any() else lost > 0
     if _cost(job, lost) >= thresholds.STALL_SHARE:
         steps = Spans.of(job.times.start[row, lost > 0], job.times.stop[row, lost > 0])
-        inside = Stretch(row, spans[row] - (spans[row] - steps), int(late.sum()))
+        inside = Stretch(row, spans[row] & steps, int(late.sum()))
         line = Samples(job, inside, [], with_waits=True).line(lost.sum() / late.sum())
         yield _finding(job, cause, late, lost, line, list(spans))
 

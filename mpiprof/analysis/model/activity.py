@@ -42,6 +42,8 @@ class Activity:
 
     def kernels_done(self, enqueued: Ints) -> Ints:
         """When the GPU had done all that the host enqueued before those times."""
+        if not len(enqueued):
+            return enqueued
         launches, ends = self.kernels
         order = np.argsort(launches)
         done = np.append(NEVER, np.maximum.accumulate(ends[order]))

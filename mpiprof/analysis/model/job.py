@@ -71,7 +71,7 @@ class RankFacts:
     end_ns: int  # the last sign of it
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
     run: StoredRun
     facts: list[RankFacts]  # in the order of the time breakdown's rows
@@ -145,6 +145,12 @@ class Job:
     def own(self) -> Floats:
         """The time in each period that a rank spent on its own work, which no other rank and no clock changes."""
         return self.times.length - self.times.blocked
+
+    @cached_property
+    def least_blocked(self) -> Floats:
+        """In each period, the time in communication of the rank that had least, and so waited for nobody."""
+        least: Floats = (self.times.blocked - self.times.profiler)[self.scope.rows].min(axis=0)
+        return least
 
     @cached_property
     def overlapped(self) -> Mask:

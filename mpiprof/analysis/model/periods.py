@@ -163,15 +163,17 @@ def other_periods(beat_counts: list[int], exchange_counts: list[int], dropped: b
 
 def beats(exchanges: pl.DataFrame) -> Ints:
     """The ends of the exchanges on a rank's busiest channel, of those in use for at least half of the time."""
-    done = exchanges.filter(pl.col("end_ns").is_not_null(), pl.col("comm_size").ne_missing(1))
     channel = ["role", "comm", "peer"]
+    done = exchanges.select(*channel, "end_ns", "comm_size")
+    done = done.filter(pl.col("end_ns").is_not_null(), pl.col("comm_size").ne_missing(1))
     length = pl.col("end_ns").max() - pl.col("end_ns").min()
-    if done.is_empty():
-        return np.empty(0, np.int64)
     channels = done.group_by(channel).agg(pl.len(), length=length)
-    lasting = channels.filter(2 * pl.col("length") >= done.select(length).item())
+    lasting = channels.filter(2 * pl.col("length") >= (done.select(length).item() or 0))
     busiest = lasting.sort("len", *channel, descending=[True, False, False, False]).head(1)
-    return np.sort(ints(done.join(busiest, on=channel, how="semi", nulls_equal=True)["end_ns"]))
+    if busiest.is_empty():
+        return np.empty(0, np.int64)
+    on_it = pl.all_horizontal(pl.col(name).eq_missing(busiest[name].first()) for name in channel)
+    return np.sort(ints(done.select(pl.col("end_ns").filter(on_it))["end_ns"]))
 
 
 def _group(count: int, ranks: int) -> int:

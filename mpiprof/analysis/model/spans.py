@@ -23,13 +23,15 @@ class Spans:
 
     @classmethod
     def of(cls, starts: Ints, ends: Ints) -> Spans:
-        keep = ends > starts
-        starts, ends = starts[keep], ends[keep]
+        if not (keep := ends > starts).all():
+            starts, ends = starts[keep], ends[keep]
         if not len(starts):
             return cls(starts, ends)
         if (starts[1:] < starts[:-1]).any():
             order = np.argsort(starts, kind="stable")
             starts, ends = starts[order], ends[order]
+        if (starts[1:] > ends[:-1]).all():  # as one thread's calls are
+            return cls(starts, ends)
         reach = np.maximum.accumulate(ends)
         breaks = np.flatnonzero(starts[1:] > reach[:-1])
         return cls(np.append(starts[0], starts[breaks + 1]), np.append(reach[breaks], reach[-1]))

@@ -218,10 +218,9 @@ class TimeBreakdown:
 
     def split_summarised(self) -> None:
         """A summary has only the time blocked. The rank with the least of it was transferring, and the rest waited."""
-        summarised = self.calls_lost & ~self.unseen
-        lost = summarised.any(axis=0)
+        lost = (self.calls_lost & ~self.unseen).any(axis=0)
         self._as_on_gpus(lost & self.on_gpu.all(axis=0) & ~self.broken.any(axis=0))
-        self.blocked = np.where(summarised, np.minimum(self.blocked, self.length), self.blocked)
+        self.blocked = np.where(self.calls_lost, np.minimum(self.blocked, self.length), self.blocked)
         blocked = np.minimum(self.blocked - self.profiler, self.total)[:, lost].clip(0)
         self.transfer[:, lost] = blocked.min(axis=0, initial=np.inf)
         self.waiting[:, lost] = blocked - self.transfer[:, lost]

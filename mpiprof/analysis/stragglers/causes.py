@@ -22,7 +22,6 @@ from mpiprof.text import formats
 from mpiprof.trace import counter_names
 from mpiprof.trace.tables import GARBAGE_COLLECTION
 
-_PEERS_READ = 3
 # Whole words of the user's own ranges, in snake_case, CamelCase or plain text.
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _IO_WORDS = {"checkpoint", "checkpointing", "ckpt", "save", "saving", "write", "writing", "dump", "fsync", "io"}
@@ -54,7 +53,9 @@ class Suspect:
         among = pricing.peers_of(job, delay.rows)
         peers = job.comparable(np.setdiff1d(among, late_too if len(late_too) < len(among) else self.row))
         peers = peers[np.argsort(job.own[peers][:, self.late].sum(axis=1))]
-        self.peers: list[int] = peers[max((len(peers) - _PEERS_READ + 1) // 2, 0) :][:_PEERS_READ].tolist()
+        self.peers: list[int] = peers[max((len(peers) - thresholds.PEERS_READ + 1) // 2, 0) :][
+            : thresholds.PEERS_READ
+        ].tolist()
         # Ranges say nothing of the steps from which they were dropped.
         kept = self.late & ~(job.times.ranges_lost | job.times.calls_lost)[[self.row, *self.peers]].any(axis=0)
         self.late = kept if kept.any() else self.late
@@ -184,7 +185,11 @@ class Suspect:
         here, elsewhere = self._sums(self.job.times.fetching)
         place = next((place for place in self.places if place.is_input), None)
         if place is None and here - elsewhere < MOST * self.excess_ns:
-            return None
+            # A graph's wait for its batch shows only in the thread that makes the batch.
+            if self.line is None or not self.line.is_input:
+                return None
+            steps = self.job.times.steps[self.row, self.late].sum() if self.job.has_steps else 1
+            here, elsewhere = self.line.here_ns * steps, self.line.elsewhere_ns * steps
         place = place or Place("own", "input", here / self.late.sum(), elsewhere / self.late.sum())
         remedy = "Check its shard and what it waits for there, such as storage or its workers, and prefetch input."
         if self._is_busy():

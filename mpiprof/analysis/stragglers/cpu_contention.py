@@ -14,6 +14,7 @@ from mpiprof.analysis import thresholds
 from mpiprof.analysis.model.job import Job
 from mpiprof.analysis.model.spans import Floats, Ints, Mask, stretches
 from mpiprof.analysis.stragglers.lateness import ROTATING, STEADY, Delay
+from mpiprof.analysis.stragglers.lines import Samples, ever_ran, steps_of
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,21 @@ def _worst_of(job: Job, delay: Delay) -> tuple[int, Ints, Mask, float]:
 
 
 def is_schedulers_doing(job: Job, delay: Delay) -> bool:
+    return _queue_explains(job, delay) and not _is_in_code_of_its_own(job, delay)
+
+
+def _is_in_code_of_its_own(job: Job, delay: Delay) -> bool:
+    """A scheduler slows the code that a rank runs, but gives it none that its peers never run."""
+    row, peers, late, lost_ns = _worst_of(job, delay)
+    if delay.pattern == ROTATING or job.share(lost_ns, job.scope.judged) < thresholds.LEAST_SAVING:
+        return False
+    few = peers[: thresholds.PEERS_READ].tolist()
+    slow, *usual = (steps_of(job, each, late) for each in (row, *few))
+    line = Samples(job, slow, usual).line(lost_ns / slow.count)
+    return line is not None and not ever_ran(job, few, line.frame)
+
+
+def _queue_explains(job: Job, delay: Delay) -> bool:
     times, judged = job.times, job.scope.judged
     row, peers, late, lost_ns = _worst_of(job, delay)
     if not late.any() or times.collecting[row, late].sum() >= thresholds.MOST * lost_ns:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -39,8 +40,17 @@ class Straggler:
     saving_if_shared_ns: float | None = None
 
 
+_FOUND: WeakKeyDictionary[Job, list[Straggler]] = WeakKeyDictionary()
+
+
 def stragglers_of(job: Job) -> list[Straggler]:
     """Largest first."""
+    if job not in _FOUND:
+        _FOUND[job] = _stragglers(job)
+    return _FOUND[job]
+
+
+def _stragglers(job: Job) -> list[Straggler]:
     if len(job.scope.rows) < 2 or not job.scope.judged.any():
         return []
     apparent = list(_delays(job))

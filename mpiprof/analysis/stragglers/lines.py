@@ -38,6 +38,7 @@ class Line:
     here_ns: float
     elsewhere_ns: float
     is_blocked: bool
+    is_input: bool  # it is called to make a batch
 
     @property
     def where(self) -> str:
@@ -124,6 +125,7 @@ class Samples:
             here_ns=found["here"],
             elsewhere_ns=max(found["here"] - found["excess"], 0),
             is_blocked=2 * own.filter(running=False)["time"].sum() > own["time"].sum(),
+            is_input=2 * own.filter(phase=stacks.INPUT)["time"].sum() > own["time"].sum(),
         )
 
 

@@ -122,7 +122,7 @@ def _excess_in_summaries(job: Job, known: Floats) -> tuple[Floats, Floats]:
         return excess, excess
     if not times.on_gpu[:, lost].any() and stalled_shares(job, lost).max() > thresholds.CONTENDED:
         return excess, excess
-    blocked, steps = (times.blocked - times.profiler)[rows].min(axis=0), np.maximum(times.steps.max(axis=0), 1)
+    blocked, steps = job.least_blocked, np.maximum(times.steps.max(axis=0), 1)
     each, work = (blocked / steps)[used], (job.own[rows].max(axis=0) / steps)[used]
     usual = at_its_best(each - (known / steps)[used])
     # Longer work makes longer bubbles, and may have more to send.

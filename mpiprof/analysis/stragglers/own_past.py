@@ -90,7 +90,7 @@ def growth_of(job: Job, row: int, late: Mask, usual: Mask, lost_ns: float) -> Gr
     explained = {
         "gc": grown(times.collecting[row]),
         "cpu_contention": counted(counter_names.CPU_WAIT) - max(on_cpu, 0),
-        "input": grown(times.fetching[row]),
+        "input": delay_ns if line and line.is_input else grown(times.fetching[row]),
         "io": max(counted(counter_names.IO_WAIT), moved / thresholds.IO_BYTES_A_SECOND),
         "blocked": asleep if line or on_cpu < MOST * delay_ns else 0,
         "compute": max(running, on_cpu),

@@ -20,7 +20,8 @@ _RULES = {
     r"|(?!torch|deepspeed|megatron|jax).*:checkpoint",
     EVALUATION: r".*:(run_|do_)?(evaluate|evaluation|validate_?(model|epoch)?|validation|eval_(model|epoch|loop|step))"
     r"(_loop|_step)?|.*\.loops\.evaluation_loop:run",
-    INPUT: r"torch\.utils\.data\.dataloader:(next__|iter__)|tensorflow\.python\.data\.ops\.iterator_ops:next__",
+    INPUT: r"torch\.utils\.data\.dataloader:(next__|iter__)|tensorflow\.python\.data\.ops\.iterator_ops:next__"
+    r"|tensorflow\.python\.data\.ops\.\w+:generator_py_func",
     FORWARD: r"torch\.nn\.modules\.module:call_impl|.*:forward|.*\.layers?(\.layer|\.base_layer)?:call__",
     BACKWARD: r"torch\.autograd:(backward|grad)|tensorflow\.python\.eager\.backprop:gradient",
     OPTIMIZER: r"torch\.optim\..*|.*\.optimizers?\b.*:apply_gradients",

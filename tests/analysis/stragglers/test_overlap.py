@@ -4,7 +4,7 @@ import pytest
 
 from tests.analysis import step_graphs
 from tests.analysis.simulated import found
-from tests.analysis.step_graphs import Plan, Played
+from tests.analysis.step_graphs import Plan, Played, saving_between
 
 STEPS, WINDOW = 80, range(3, 13)
 
@@ -40,8 +40,7 @@ def test_a_delay_that_changes_has_its_pattern_and_its_true_saving(tmp_path, monk
     job, cured = Uneven(factor), Uneven(lambda rank, step: 1 if rank in ranks else factor(rank, step))
     [finding] = found(job.report(tmp_path))
     assert (finding.evidence["pattern"], finding.evidence["ranks"]) == (pattern, ranks)
-    took, would_take = (each.now[0] - each.step_ends[0][0] for each in (job, cured))
-    assert finding.cost_fraction == pytest.approx(1 - would_take / took, abs=0.035)
+    assert finding.cost_fraction == pytest.approx(saving_between(job, cured), abs=0.035)
 
 
 @pytest.mark.parametrize(("times", "is_told"), [(1, False), (6, True)])
@@ -55,8 +54,7 @@ def test_a_network_that_was_always_slow_gets_no_bare_all_clear(tmp_path, monkeyp
 def test_a_delay_is_not_looked_for_where_the_windows_steps_have_their_work(tmp_path, monkeypatch, first):
     monkeypatch.setattr(step_graphs, "STEPS", STEPS)
     job, cured = Uneven(lambda rank, step: 1 + (rank == 1 and step >= first)), Uneven(lambda rank, step: 1)
-    took, would_take = (each.now[0] - each.step_ends[0][0] for each in (job, cured))
-    assert found(job.report(tmp_path))[0].cost_fraction == pytest.approx(1 - would_take / took, abs=0.005)
+    assert found(job.report(tmp_path))[0].cost_fraction == pytest.approx(saving_between(job, cured), abs=0.005)
 
 
 def test_a_slow_network_is_not_charged_for_a_straggler_that_began_with_it(tmp_path, monkeypatch):
@@ -65,9 +63,8 @@ def test_a_slow_network_is_not_charged_for_a_straggler_that_began_with_it(tmp_pa
     monkeypatch.setattr(Uneven, "_factor", lambda self, ranks, *faults: 1 + 4 * ("link" in faults and self.steps > 40))
     job = Uneven(lambda rank, step: 1 + (rank == 1 and step > 40))
     costs = {finding.kind: finding.cost_fraction for finding in job.report(tmp_path).findings}
-    took, would_take = (each.now[0] - each.step_ends[0][0] for each in (job, healthy))
     assert costs.keys() == {"straggler", "slow_network"}
-    assert sum(costs.values()) == pytest.approx(1 - would_take / took, abs=0.01)
+    assert sum(costs.values()) == pytest.approx(saving_between(job, healthy), abs=0.01)
 
 
 def test_a_delay_that_ends_is_not_said_to_begin_where_warm_up_does(tmp_path):

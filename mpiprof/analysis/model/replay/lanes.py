@@ -61,32 +61,36 @@ def sample_of(sides: Ints) -> Mask:
     return chosen
 
 
-def lane_of(rank: int, pieces: Pieces, sample: Mask, sides: Sides, activity: Activity, groups: Ints) -> Lane:
-    chosen = np.append(sample[pieces.period], False)
-    piece = pieces.at(sides.start)
-    rows = np.flatnonzero(sides.matched & (chosen[piece] | chosen[pieces.at(sides.end - 1)]))
-    table = sides.table[rows]
-    key, ready, begin = ints(table["key"]), sides.ready[rows], activity.begin[rows]
-    collective = table["collective"].to_numpy()
-    one_sided = collective & table["operation"].is_in(operations.ONE_SIDED).to_numpy()
-    posted = np.where(one_sided, key ^ ((rank + 1) * _RANK_MIX), np.where(collective, key, ints(table["own_key"])))
-    needed = np.where(one_sided, key ^ ((sides.awaited[rows] + 1) * _RANK_MIX), key)
+def _slots(rank: int, rows: Ints, sides: Sides, one_sided: Mask) -> tuple[Ints, Ints]:
+    """For each of these sides, the slot that it posts to and the one that it needs."""
+    key, own_key = (ints(sides.table[column].gather(rows)) for column in ("key", "own_key"))
+    posted = np.where(one_sided, key ^ ((rank + 1) * _RANK_MIX), np.where(own_key == NEVER, key, own_key))
+    return posted, np.where(one_sided, key ^ ((sides.awaited[rows] + 1) * _RANK_MIX), key)
 
+
+def _gates(rows: Ints, sides: Sides, activity: Activity, one_sided: Mask) -> tuple[Mask, Ints]:
+    """For each of these sides, whether the rank stops for it, and when it could go on."""
+    table, ready, begin = sides.table.select("role", "collective")[rows], sides.ready[rows], activity.begin[rows]
     # A send that was never seen to wait may not need its receiver at all.
     may_not_wait = table["role"].eq_missing("send").to_numpy() & ~sides.on_gpu[rows]
     stops = activity.blocks[rows] & (ready > np.where(may_not_wait, begin, NEVER))
-    stops |= activity.blocks[rows] & collective & ~one_sided
+    stops |= activity.blocks[rows] & table["collective"].to_numpy() & ~one_sided
     gate = np.maximum(ready, begin)
     # What ended behind a compute kernel held nothing up before the GPU next stood still.
     hidden = activity.gpu_compute.within(sides.end[rows] - 1, sides.end[rows]) > 0
     next_stop = np.append(activity.blocked.starts, -NEVER)[np.searchsorted(activity.blocked.starts, sides.end[rows])]
-    gate = np.where(hidden & (activity.blocked.within(gate, gate + 1) == 0), next_stop, gate)
+    return stops, np.where(hidden & (activity.blocked.within(gate, gate + 1) == 0), next_stop, gate)
 
-    stream, arrival, on_stream = (
-        stream_of(rows, pieces, sides, activity, groups),
-        sides.start[rows],
-        np.zeros(len(rows)),
-    )
+
+def lane_of(rank: int, pieces: Pieces, sample: Mask, sides: Sides, activity: Activity, groups: Ints) -> Lane:
+    chosen = np.append(sample[pieces.period], False)
+    rows = np.flatnonzero(sides.matched & (chosen[pieces.at(sides.start)] | chosen[pieces.at(sides.end - 1)]))
+    table = sides.table.select("collective", "operation")[rows]
+    one_sided = (table["collective"] & table["operation"].is_in(operations.ONE_SIDED)).to_numpy()
+    (posted, needed), (stops, gate) = _slots(rank, rows, sides, one_sided), _gates(rows, sides, activity, one_sided)
+
+    stream = stream_of(rows, pieces, sides, activity, groups)
+    arrival, on_stream = sides.start[rows], np.zeros(len(rows))
     at, follows = np.searchsorted(rows, stream.rows), np.full(len(rows), -1)
     # A gate comes just before what the GPU begins as it opens.
     arrival[at], gate[at], stops[at], on_stream[at] = stream.arrival, stream.needed - 1, True, stream.transfer_ns

@@ -38,7 +38,7 @@ class Route:
     calls: Floats
     is_message: bool
     on_gpu: bool
-    size: int  # how many `ranks` it has if all were recorded; 0 if not known
+    size: int  # of its communicator; 0 if not known
     ranks: set[int] = field(default_factory=set)
 
 
@@ -80,7 +80,7 @@ class Groups:
         for comm, *figures in sums.drop_nulls("comm").sort("transfer", "comm").tail(_LISTED).iter_rows():
             self._sums[comm] = self._sums.get(comm, 0) + np.array(figures, float)
             self._members.setdefault(comm, []).append(info.rank)
-        self._add_routes(info.rank, table.with_columns(period=period).filter(shown, pl.col("period") >= 0))
+        self._add_routes(info.rank, table.with_columns(period=period, counts=shown & pl.lit(period >= 0)))
         return ints(table["route"])
 
     def listed(self) -> list[Group]:
@@ -89,10 +89,11 @@ class Groups:
         return [self._group(comm) for comm in longest]
 
     def _add_routes(self, rank: int, table: pl.DataFrame) -> None:
+        columns = ("route", "period", "transfer", "bytes", "comm_size", "comm", "collective", "on_gpu", "peer")
+        table = table.select(columns).filter(table["counts"])
         busiest = table.group_by("route").agg(pl.col("transfer").sum()).sort("transfer", "route").tail(_ROUTES_A_RANK)
         for key in busiest["route"]:
-            rows = table.select("period", "transfer", "bytes", "comm_size", "comm", "collective", "on_gpu", "peer")
-            rows = rows.filter(table["route"] == key)
+            rows = table.filter(route=key)
             period, (*_, comm_size, comm, collective, on_gpu, peer) = ints(rows["period"]), rows.row(0)
             transfer, size, calls = (
                 np.bincount(period, weights, self._periods).astype(float)
@@ -105,7 +106,7 @@ class Groups:
                 calls,
                 not collective,
                 on_gpu,
-                (comm_size or 0) if collective else 2,
+                comm_size or 0,
             )
             route = self.routes.setdefault(key, route)
             route.transfer = np.where(calls == route.calls, np.minimum(route.transfer, transfer), route.transfer)
