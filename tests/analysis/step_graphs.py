@@ -3,6 +3,7 @@
 The truth is the same job, with the same noise, played without the fault.
 """
 
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -153,3 +154,10 @@ class Played(Simulated):
             self._compute(rank, 2)
         if plan.stages > 1:  # The gradients' norm.
             self.collective(0.1, size=4)
+
+
+class PlayedWithoutSteps(Played):
+    @contextmanager
+    def step(self):
+        self.steps += 1
+        yield

@@ -16,7 +16,7 @@ from mpiprof.merge.merge import merge
 from mpiprof.rundir.manifest import Clock
 from mpiprof.trace.store import open_run
 from tests.analysis.simulated import MS, Simulated, found, training
-from tests.analysis.step_graphs import Plan, Played, drawn, drawn_pipeline, true_saving
+from tests.analysis.step_graphs import Plan, Played, PlayedWithoutSteps, drawn, drawn_pipeline, true_saving
 from tests.rigs import traces
 from tests.rigs.commands import perfetto
 from tests.rigs.environments import public_traces
@@ -70,6 +70,15 @@ def test_a_fault_beside_a_heavy_stage_is_priced_with_that_stage_as_it_is(tmp_pat
     by_rank = {finding.rank: finding for finding in found(Played(plan).report(tmp_path))}
     assert [by_rank[rank].evidence["since_step"] for rank in (0, 1)] == [9, 1]
     assert by_rank[0].cost_fraction == pytest.approx(true_saving(plan), abs=0.01)
+
+
+@pytest.mark.parametrize("fault", [None, "late", "slow"])
+@pytest.mark.parametrize(("stages", "microbatches"), [(2, 4), (4, 3), (4, 8)])
+def test_a_pipeline_without_steps_is_judged_by_whole_iterations(tmp_path, stages, microbatches, fault):
+    plan = Plan(replicas=1, stages=stages, microbatches=microbatches, fault=fault, size=2)
+    findings = found(PlayedWithoutSteps(plan).report(tmp_path))
+    expected = [(0, pytest.approx(true_saving(plan), abs=0.03))] if fault else []
+    assert [(finding.rank, finding.cost_fraction) for finding in findings] == expected
 
 
 def test_a_delay_too_small_to_report_is_not_taken_as_fixed(tmp_path):

@@ -129,10 +129,12 @@ def test_long_rounds_are_a_stall_unless_they_may_be_the_programs_work(tmp_path, 
     assert [finding.kind for finding in report.findings] == kinds
 
 
-def test_rounds_of_unlike_length_are_not_compared(tmp_path):
+def test_rounds_of_unlike_length_are_compared_by_whole_iterations(tmp_path):
     extra = on_all(300, "hook", lambda step: step % 3 == 0 or step > 60, running=False)
     job = sampled_training(2, 90, lambda job, step: (extra(job, step), job.collective()))
-    assert without_steps(job).report(tmp_path).findings == []
+    [finding] = without_steps(job).report(tmp_path).findings
+    assert (finding.kind, finding.cause) == ("slowdown", "blocked")
+    assert finding.cost_fraction == pytest.approx(20 * 300 / (max(job.now) / MS), abs=0.02)
 
 
 def test_training_lasts_until_the_gpu_has_done_the_last_step(tmp_path):

@@ -15,14 +15,14 @@ from mpiprof.analysis import thresholds
 from mpiprof.analysis.model.activity import activity_of
 from mpiprof.analysis.model.blame import caused_waits
 from mpiprof.analysis.model.events import Events
-from mpiprof.analysis.model.matching import NEVER, NOBODY, Matcher, Sides, ints
+from mpiprof.analysis.model.matching import NEVER, Matcher, Sides, ints
 from mpiprof.analysis.model.periods import (
     Periods,
     Pieces,
     RoundPeriods,
     StepPeriods,
-    beats,
     other_periods,
+    rhythm_of,
     step_periods,
 )
 from mpiprof.analysis.model.replay.graph import Replay
@@ -86,7 +86,7 @@ class Job:
     stages: Ints  # of each row; ranks of one stage are peers
     lanes: list[Lane]
     sample: Mask  # the periods that the lanes hold
-    may_have_stages: bool = False  # its ranks send messages, and too few were read to tell who works for whom
+    may_have_stages: bool = False  # its ranks send messages, and steps or ranks are lacking to tell who works for whom
 
     @property
     def has_steps(self) -> bool:
@@ -260,7 +260,7 @@ def read_job(run: StoredRun) -> Job:
     dropped = any(run.paths("gaps", [info.rank]) or _lacks_gpu_work(info) for info in infos)
     matcher, by_step = Matcher(run), step_periods(run)
     in_period = np.zeros((2, by_step.count if by_step else 0), np.int64)  # sides, and ranks that have any
-    beat_counts, exchange_counts = [], []
+    rhythms = []
     ranks = [info.rank for info in infos]
     for info, exchanges in zip(infos, parallel.each(matcher.read, ranks, run.memory_bytes), strict=True):
         matcher.learn(info.rank, exchanges)
@@ -268,13 +268,12 @@ def read_job(run: StoredRun) -> Job:
             counts = np.bincount(by_step.period_of(ints(exchanges["step"].drop_nulls())), minlength=by_step.count)
             in_period += np.array([counts, counts > 0])
         else:
-            beat_counts.append(len(beats(exchanges)))
-            exchange_counts.append(len(exchanges))
-    periods = by_step or other_periods(beat_counts, exchange_counts, dropped, run.manifest.imported)
+            rhythms.append(rhythm_of(exchanges))
+    periods = by_step or other_periods(rhythms, dropped, run.manifest.imported)
     if by_step:
         sample = sample_of(in_period[0] * (in_period[1] == in_period[1].max()))
     else:
-        sample = sample_of(np.full(periods.count, sum(exchange_counts) // periods.count))
+        sample = sample_of(np.full(periods.count, sum(each.exchanges for each in rhythms) // periods.count))
 
     times, totals, groups = TimeBreakdown(ranks, periods.count), Totals(), Groups(periods.count)
     call_sites = CallSites(run)
@@ -313,14 +312,17 @@ def read_job(run: StoredRun) -> Job:
         traffic.add(info.rank, sides)
         routes = groups.add(info, sides, activity, period_at(lane, sides.start))
         lanes.append(lane_of(info.rank, lane, sample, sides, activity, routes))
-        upstream[info.rank] = upstream_of(sides, activity.blocked, len(infos)) if by_step else NOBODY
+        upstream[info.rank] = upstream_of(sides, activity.blocked, len(infos))
         return facts_of(info, events, sides, shown, resources, phases, run.manifest.exit_code != 0)
 
     facts = [account_for(row, *tables) for row, tables in enumerate(parallel.each(load, ranks, run.memory_bytes))]
     times.split_summarised()
     scope = scope_of(times, periods, run.manifest.imported)
     stages = stages_of(upstream)
-    return Job(run, facts, periods, times, scope, totals, traffic, matcher, groups, call_sites, stages, lanes, sample)
+    # Without steps, a wavefront or a chain of halos looks like a pipeline too.
+    in_doubt = by_step is None and bool(stages.any())
+    parts = totals, traffic, matcher, groups, call_sites
+    return Job(run, facts, periods, times, scope, *parts, stages * (not in_doubt), lanes, sample, in_doubt)
 
 
 def facts_of(

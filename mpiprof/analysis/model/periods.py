@@ -7,6 +7,7 @@ share of the run. In a long run it is several of these.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from statistics import median_high
 
 import numpy as np
 import polars as pl
@@ -14,7 +15,7 @@ import polars as pl
 from mpiprof.analysis.model.events import Events
 from mpiprof.analysis.model.matching import NEVER, Sides, ints
 from mpiprof.analysis.model.spans import Ints, Mask, Spans
-from mpiprof.analysis.thresholds import ENOUGH_PERIODS
+from mpiprof.analysis.thresholds import ENOUGH_PERIODS, MOST, PLAIN_DELAY
 from mpiprof.trace import operations
 from mpiprof.trace.store import StoredRun
 
@@ -22,6 +23,7 @@ _MOST_PERIODS = 20_000
 _MOST_CELLS = 500_000  # of ranks by periods
 _SLICES = 20
 _EXCHANGES_A_SLICE = 4
+_LONGEST_CYCLE, _ROUNDS_COMPARED = 64, 2000
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,37 @@ class SlicePeriods:
 Periods = StepPeriods | RoundPeriods | SlicePeriods
 
 
+@dataclass(frozen=True)
+class Rhythm:
+    """Of one rank's exchanges."""
+
+    exchanges: int
+    rounds: int
+    cycle: int  # the rounds that make one iteration
+
+
+def rhythm_of(exchanges: pl.DataFrame) -> Rhythm:
+    """Rounds are parts of a longer iteration if most are unlike the next, or have other messages. A few long ones
+    among like rounds are stalls instead."""
+    ends = beats(exchanges)
+    some = ends[max(len(ends) - _ROUNDS_COMPARED, 0) // 2 :][:_ROUNDS_COMPARED]
+    messages = ints(exchanges["start_ns"].filter(~exchanges["collective"]))
+    length, sent = np.diff(some), np.diff(np.searchsorted(messages, some))
+    if len(length) < 2 * ENOUGH_PERIODS:
+        return Rhythm(len(exchanges), len(ends), 1)
+    is_even = np.median(np.abs(np.diff(length))) < PLAIN_DELAY * np.median(length)
+    return Rhythm(len(exchanges), len(ends), _cycle(sent if is_even else length))
+
+
+def _cycle(series: Ints) -> int:
+    """The least lag after which it repeats itself, or 1."""
+    lags = range(1, min(len(series) // ENOUGH_PERIODS, _LONGEST_CYCLE) + 1)
+    unlike = np.array([np.abs(series[lag:] - series[:-lag]).mean() for lag in lags])
+    if unlike.min() >= MOST * unlike[0]:
+        return 1
+    return lags[np.argmax(unlike <= unlike.min() + (unlike[0] - unlike.min()) / 4)]
+
+
 def step_periods(run: StoredRun) -> StepPeriods | None:
     """None unless at least half of the ranks have steps."""
     stepping = [info.rank for info in run.manifest.ranks if info.steps]
@@ -148,15 +181,17 @@ def step_periods(run: StoredRun) -> StepPeriods | None:
     return StepPeriods(numbers, _group(len(numbers), len(run.ranks)), summarised) if len(numbers) else None
 
 
-def other_periods(beat_counts: list[int], exchange_counts: list[int], dropped: bool, imported: bool) -> Periods:
-    """For a run without steps, from how many `beats` and exchanges each rank has."""
-    rounds = [count for count, exchanges in zip(beat_counts, exchange_counts, strict=True) if exchanges]
-    if not rounds:
+def other_periods(rhythms: list[Rhythm], dropped: bool, imported: bool) -> Periods:
+    """For a run without steps."""
+    busy = [rhythm for rhythm in rhythms if rhythm.exchanges]
+    if not busy:
         return SlicePeriods(0)
+    fewest, most = (pick(rhythm.rounds for rhythm in busy) for pick in (min, max))
     # A job that was killed leaves its ranks a round or two apart.
-    if not dropped and min(rounds) > ENOUGH_PERIODS and max(rounds) - min(rounds) <= min(2, min(rounds) // 10):
-        return RoundPeriods(min(rounds), _group(min(rounds), len(beat_counts)))
-    slices = min(_SLICES, min(count for count in exchange_counts if count) // _EXCHANGES_A_SLICE)
+    if not dropped and fewest > ENOUGH_PERIODS and most - fewest <= min(2, fewest // 10):
+        cycle = median_high(rhythm.cycle for rhythm in busy)
+        return RoundPeriods(fewest, cycle * _group(fewest // cycle, len(rhythms)))
+    slices = min(_SLICES, min(rhythm.exchanges for rhythm in busy) // _EXCHANGES_A_SLICE)
     # Captures begin when each rank's tool is ready, so what comes before their first exchange cannot be compared.
     return SlicePeriods(slices if slices >= ENOUGH_PERIODS else int(imported))
 

@@ -47,7 +47,7 @@ class Suspect:
 
     def __init__(self, job: Job, delay: Delay) -> None:
         worst = int((delay.amount * delay.late).sum(axis=1).argmax())
-        self.job, self.row, self.late = job, int(delay.rows[worst]), delay.late[worst]
+        self.job, self.row, self.late = job, int(delay.rows[worst]), delay.late[worst] & ~np.array(delay.covered)
         self._all_late = self.late
         late_too = delay.rows[2 * (delay.late & self.late).sum(axis=1) > self.late.sum()]
         among = pricing.peers_of(job, delay.rows)

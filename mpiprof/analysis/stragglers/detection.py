@@ -14,12 +14,14 @@ from mpiprof.analysis.model.job import Job
 from mpiprof.analysis.model.periods import SlicePeriods
 from mpiprof.analysis.model.spans import Floats, Ints
 from mpiprof.analysis.stragglers import pricing
+from mpiprof.analysis.stragglers.causes import Suspect
 from mpiprof.analysis.stragglers.cpu_contention import is_schedulers_doing
 from mpiprof.analysis.stragglers.lateness import (
     OCCASIONAL,
     ROTATING,
     STEADY,
     Delay,
+    in_two_levels,
     spikes,
     steady_delays,
     uneven_steps,
@@ -55,7 +57,8 @@ def _stragglers(job: Job) -> list[Straggler]:
         return []
     apparent = list(_delays(job))
     delays = _as_the_few_show(job, [pricing.without_overlap(job, each, apparent) for each in apparent])
-    delays = _together(job, [d for d in delays if not d.is_by_design]) + [d for d in delays if d.is_by_design]
+    faults, by_design = ([each for each in delays if each.is_by_design == wanted] for wanted in (False, True))
+    delays = [part for fault in _together(job, faults) for part in _by_cause(job, fault)] + by_design
     # Nobody will fix what is not reported, so the rest are priced again without it.
     while True:
         stragglers = [_priced(job, delay, delays) for delay in delays]
@@ -64,6 +67,14 @@ def _stragglers(job: Job) -> list[Straggler]:
             break
     stragglers = [Straggler(each.delay) if each.delay.is_upper_bound else each for each in stragglers]
     return sorted(stragglers, key=lambda straggler: -(straggler.saving_ns or 0))
+
+
+def _by_cause(job: Job, delay: Delay) -> list[Delay]:
+    """A rank that was slow already may become slower for another reason."""
+    if delay.pattern != STEADY or len(delay.rows) > 1 or delay.is_upper_bound:
+        return [delay]
+    parts = in_two_levels(delay, np.maximum(job.times.steps[delay.rows[0]], 1))
+    return parts if len(parts) > 1 and len({Suspect(job, part).cause().name for part in parts}) > 1 else [delay]
 
 
 def _priced(job: Job, delay: Delay, delays: list[Delay]) -> Straggler:
@@ -201,9 +212,10 @@ def _together(job: Job, delays: list[Delay]) -> list[Delay]:
     delays = [_joined(alike) for alike in _by(delays, lambda delay: (delay.rows.tobytes(), delay.pattern == ROTATING))]
     singles = [delay for delay in delays if len(delay.rows) == 1]
     rest = [delay for delay in delays if len(delay.rows) > 1]
-    # One rank's large delay is not lost among the small ones of others.
-    largest = max((delay.amount.sum() for delay in singles), default=0)
-    large = np.array([delay.rows[0] for delay in singles if 4 * delay.amount.sum() >= largest])
+    # One rank's large delay is not lost among those of others that are small, in all or in each period.
+    sizes = np.array([[each.amount.sum(), each.amount[each.late].mean()] for each in singles]).reshape(-1, 2)
+    largest = max(sizes.tolist(), default=0)
+    large = np.array([each.rows[0] for each, size in zip(singles, sizes, strict=True) if (4 * size >= largest).all()])
     if len(large) > 1 and 2 * len(large) > len(pricing.peers_of(job, large)):
         turns = [delay for delay in rest if delay.pattern == ROTATING and not delay.is_uneven]
         return [

@@ -7,7 +7,7 @@ here are `[rank][period]`, of peers and of the periods that are being judged.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class Delay:
     late: Mask  # [row of `rows`][period]
     amount: Floats  # the own time that a cure would take away; the same shape
     is_uneven: bool = False  # no time is extra, and the cure is to share it
+    covered: Mask | bool = False  # periods in which another delay of the same rank hides its cause
     is_by_design: bool = False  # a stage always has that much more work than the others
     is_upper_bound: bool = False  # its peers' GPUs computed while they waited, and nothing shows for how long
 
@@ -54,6 +55,27 @@ def steady_delays(own: Floats, length: Floats, floor_ns: float) -> list[Delay]:
     # Where most are slow at once, they are the norm.
     is_norm = 2 * np.sum([delay.late[0] for delay in delays], axis=0) > len(own)
     return [delay for delay in delays if 2 * (delay.late[0] & is_norm).sum() <= delay.late.sum()]
+
+
+def in_two_levels(delay: Delay, steps: Floats) -> list[Delay]:
+    """One rank's steady delay as what it has throughout and what it has on top for a while, if that is half as much."""
+    late = delay.periods
+    each = (delay.amount[0] / steps)[late]
+    if len(each) < 2 * ENOUGH_PERIODS:
+        return [delay]
+    middle = (at_its_best(each) - at_its_best(-each)) / 2
+    first, stop = _best_stretch(np.sign(each - middle))
+    on_top = np.isin(np.arange(len(late)), np.flatnonzero(late)[first:stop])
+    if min(on_top.sum(), (late & ~on_top).sum()) < ENOUGH_PERIODS:
+        return [delay]
+    lower = _typical(each[~on_top[late]])
+    if not slow_stretch(each, np.full(len(each), lower), thresholds.MOST * lower, 1).any():
+        return [delay]
+    extra = np.maximum(delay.amount - lower * steps, 0) * on_top
+    return [
+        replace(delay, amount=delay.amount - extra, covered=on_top),
+        replace(delay, late=on_top[None], amount=extra),
+    ]
 
 
 def slow_stretch(times: Floats, usual: Floats, least: float, tries: int) -> Mask:

@@ -186,7 +186,7 @@ def _usual_work(job: Job, row: int, late: Mask, change: Floats) -> Floats | None
     lane, past = job.lanes[row], job.playable & ~late
     peers = [peer for peer in peers_of(job, np.array([row])) if job.stages[peer] == job.stages[row]]
     peers = [peer for peer in peers if (change[peer, late] >= 0).all()]
-    if peers:
+    if peers and not job.may_have_stages:
         # Stretches are compared by their number, so the peer should have as many exchanges.
         peer = min(peers[:_CELLS_COMPARED], key=lambda peer: abs(_arrivals(job.lanes[peer]) - _arrivals(lane)))
         return stretch_sums(job.lanes[peer], lane)

@@ -70,6 +70,24 @@ def test_a_steady_straggler_does_not_hide_an_occasional_one(tmp_path):
     assert [(finding.rank, finding.evidence["pattern"]) for finding in findings] == [(2, "occasional"), (0, "steady")]
 
 
+@pytest.mark.parametrize(
+    ("later", "expected"), [("load_batch", [("input", 21), ("compute", 1)]), ("forward", [("compute", 1)])]
+)
+def test_a_slow_rank_that_becomes_slower_has_a_finding_for_each_cause(tmp_path, later, expected):
+    def extra(job, step):
+        job.work(1, 3, "forward")
+        job.work(1, 8 * (step > 20), later)
+
+    findings = found(training(2, 41, extra).report(tmp_path))
+    assert [(finding.cause, finding.evidence["since_step"]) for finding in findings] == expected
+    assert findings[0].evidence["delay_ns"] == pytest.approx((8 if later == "load_batch" else 7.2) * MS)
+
+
+def test_a_slight_delay_on_one_rank_and_then_a_large_one_on_the_other_is_no_rotation(tmp_path):
+    job = training(2, 101, lambda job, step: job.work(0, 1) if step <= 85 else job.work(1, 12))
+    assert found(job.report(tmp_path))[0].rank == 1
+
+
 def test_a_host_whose_ranks_are_all_slow_is_named_in_their_place(tmp_path):
     job = training(4, 12, lambda job, step: [job.work(rank, 8) for rank in (2, 3)])
     [finding] = found(job.report(tmp_path, lambda rank: {"host": f"h{rank // 2}"}))
@@ -228,6 +246,20 @@ def test_what_a_tracer_adds_to_every_rank_does_not_dilute_a_stragglers_cost(tmp_
 @pytest.mark.parametrize(("late_steps", "blamed"), [(range(4, 41, 4), [1]), (range(10, 20), [])])
 def test_on_a_crowded_host_a_delay_that_keeps_returning_is_named_and_one_bad_spell_is_not(tmp_path, late_steps, blamed):
     job = training(4, 40, lambda job, step: job.work(1, 8 * (step in late_steps)))
+    for rank in job.ranks:
+        job.counter(rank, counter_names.CPU, 0.5)
+        job.counter(rank, counter_names.CPU_WAIT, 0.5)
+    assert [finding.rank for finding in found(job.report(tmp_path))] == blamed
+
+
+@pytest.mark.parametrize(("function", "blamed"), [("write_log", [1]), ("forward", [])])
+def test_on_a_crowded_host_one_bad_spell_is_named_if_only_that_rank_runs_its_code(tmp_path, function, blamed):
+    def extra(job, step):
+        for rank in job.ranks:
+            job.code(rank, 4, "forward")
+        job.code(1, 12 * (10 <= step < 20), function)
+
+    job = training(4, 40, extra)
     for rank in job.ranks:
         job.counter(rank, counter_names.CPU, 0.5)
         job.counter(rank, counter_names.CPU_WAIT, 0.5)

@@ -106,3 +106,14 @@ def test_the_line_where_a_rank_that_logs_waits_for_its_slow_gpu_is_not_named(tmp
 def test_collectives_are_totalled_by_the_line_that_calls_them(tmp_path):
     [site] = sampled_training(2, 40, lambda job, step: job.work(1, 10)).report(tmp_path).call_sites
     assert (site.name, site.function, site.line, site.total_ns) == ("MPI_Allreduce", "average", 30, 40 * 12 * MS)
+
+
+@pytest.mark.parametrize(("phase", "cause"), [("input", "input"), (None, "blocked")])
+def test_a_loop_that_waits_for_the_thread_that_makes_its_batch_waits_for_input(tmp_path, phase, cause):
+    def extra(job, step):
+        start = job.now[1]
+        job.code(1, 30, "train", 20, below="quick_execute", running=False)
+        job.sampled(1, start, "scrub_pii", thread=2, role="thread", running=False, phase=phase)
+
+    finding = straggler(tmp_path, extra)
+    assert (finding.cause, finding.evidence["frame"]) == (cause, SCRUB)
