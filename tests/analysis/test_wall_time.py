@@ -11,7 +11,7 @@ from mpiprof.trace.store import open_run
 from mpiprof.trace.tables import OWN_TIME
 from mpiprof.writers.text.diff import diff_text
 from mpiprof.writers.text.summary import summary
-from tests.analysis.simulated import MS, found, gpu_training, on_all, sampled_training, training
+from tests.analysis.simulated import MS, Simulated, found, gpu_training, on_all, sampled_training, training
 
 
 def stall(phase, ms=300, every=10):
@@ -122,6 +122,15 @@ def test_rounds_that_became_slower_are_a_slowdown_where_there_are_no_steps(tmp_p
     assert finding.evidence["frame_ns"] == pytest.approx(42 * MS, rel=0.05)
 
 
+@pytest.mark.parametrize("broadcasts", [30, 300])
+def test_the_loop_that_follows_a_burst_of_broadcasts_is_no_slowdown(tmp_path, broadcasts):
+    job = Simulated(2)
+    for ms in [0.004] * broadcasts + [9] * 60:
+        job.everyone(ms)
+        job.collective(0.001)
+    assert job.report(tmp_path).findings == []
+
+
 @pytest.mark.parametrize(("running", "kinds"), [(False, ["stall"]), (True, [])])
 def test_long_rounds_are_a_stall_unless_they_may_be_the_programs_work(tmp_path, running, kinds):
     extra = on_all(300, "hook", lambda step: step % 10 == 0, running=running)
@@ -135,6 +144,17 @@ def test_rounds_of_unlike_length_are_compared_by_whole_iterations(tmp_path):
     [finding] = without_steps(job).report(tmp_path).findings
     assert (finding.kind, finding.cause) == ("slowdown", "blocked")
     assert finding.cost_fraction == pytest.approx(20 * 300 / (max(job.now) / MS), abs=0.02)
+
+
+def test_a_stall_shows_among_iterations_of_unlike_rounds(tmp_path):
+    job = Simulated(2)
+    for iteration in range(1, 101):
+        for ms in (1, 8, 2):
+            job.everyone(ms)
+            job.collective(0.01)
+        on_all(900, "dump", lambda step: step % 20 == 10, running=False)(job, iteration)
+    [finding] = job.report(tmp_path).findings
+    assert (finding.kind, finding.evidence["stalls"], finding.evidence["frame"]["function"]) == ("stall", 5, "dump")
 
 
 def test_training_lasts_until_the_gpu_has_done_the_last_step(tmp_path):

@@ -48,6 +48,9 @@ def find(job: Job) -> Iterator[Finding]:
     slow = slow_stretch(growth, np.zeros(len(growth)), thresholds.STALL_SHARE * usual_ns, 1)
     if not slow.any() or slow[: ENOUGH_PERIODS // 2 + 1].any():
         return
+    # Without steps, rounds that took next to none of the time set the program up, as by broadcasting its settings.
+    if not job.has_steps and length[: slow.argmax()].sum() < thresholds.LEAST_SAVING * length.sum():
+        return
     # Stalls are a finding of their own.
     was_ns, now_ns = (float(np.median(length[part])) for part in (slice(int(slow.argmax())), slow))
     added = np.minimum(length, np.quantile(length[slow], 0.75)) - was_ns

@@ -14,8 +14,8 @@ import polars as pl
 
 from mpiprof.analysis.model.events import Events
 from mpiprof.analysis.model.matching import NEVER, Sides, ints
-from mpiprof.analysis.model.spans import Ints, Mask, Spans
-from mpiprof.analysis.thresholds import ENOUGH_PERIODS, MOST, PLAIN_DELAY
+from mpiprof.analysis.model.spans import Floats, Ints, Mask, Spans
+from mpiprof.analysis.thresholds import ENOUGH_PERIODS, JITTER_NS, MOST, PLAIN_DELAY
 from mpiprof.trace import operations
 from mpiprof.trace.store import StoredRun
 
@@ -151,16 +151,18 @@ def rhythm_of(exchanges: pl.DataFrame) -> Rhythm:
     if len(length) < 2 * ENOUGH_PERIODS:
         return Rhythm(len(exchanges), len(ends), 1)
     is_even = np.median(np.abs(np.diff(length))) < PLAIN_DELAY * np.median(length)
-    return Rhythm(len(exchanges), len(ends), _cycle(sent if is_even else length))
+    # Lengths go by their ratios, and the tenth that fit worst may be stalls.
+    return Rhythm(len(exchanges), len(ends), _cycle(sent, 1) if is_even else _cycle(np.log(length + JITTER_NS), 0.9))
 
 
-def _cycle(series: Ints) -> int:
-    """The least lag after which it repeats itself, or 1."""
+def _cycle(series: Ints | Floats, share: float) -> int:
+    """The least lag after which that share of it repeats about as well as after any, or 1."""
     lags = range(1, min(len(series) // ENOUGH_PERIODS, _LONGEST_CYCLE) + 1)
-    unlike = np.array([np.abs(series[lag:] - series[:-lag]).mean() for lag in lags])
+    changes = (np.sort(np.abs(series[lag:] - series[:-lag])) for lag in lags)
+    unlike = np.array([each[: round(share * len(each))].mean() for each in changes])
     if unlike.min() >= MOST * unlike[0]:
         return 1
-    return lags[np.argmax(unlike <= unlike.min() + (unlike[0] - unlike.min()) / 4)]
+    return lags[np.argmax(unlike <= 1.5 * unlike.min() + unlike[0] / _LONGEST_CYCLE)]
 
 
 def step_periods(run: StoredRun) -> StepPeriods | None:
