@@ -32,7 +32,8 @@ def check(plan, directory):
     )
     for finding in findings:
         if finding.cost_fraction is None:  # With no kernels, no peer and no healthy past, nothing shows hidden work.
-            assert (plan.on_gpu, plan.fault, plan.first) == (True, "stage", 1) and "cannot be told" in finding.message
+            assert plan.on_gpu and plan.first == 1 and (plan.fault == "stage" or plan.replicas == 1)
+            assert "cannot be told" in finding.message
         else:
             assert finding.cost_fraction == pytest.approx(truth, abs=max(0.03, truth / 10))
         # A loop's last step is unlike the others, so it alone does not show that a fault is over.
@@ -100,6 +101,11 @@ def test_so_does_a_large_job(tmp_path, seed, ranks):
 @pytest.mark.parametrize(("seed", "ranks"), [(52377, 16), (15300, 8)])
 def test_a_stage_that_was_always_slow_and_a_fault_that_ends_just_before_the_job(tmp_path, seed, ranks):
     check(drawn(seed, ranks), tmp_path)
+
+
+def test_a_slow_link_between_hosts_is_named_from_a_tenth(tmp_path):
+    plan = drawn(5062, 8)
+    assert 0.1 < true_saving(plan) < 0.12 and found(check(plan, tmp_path))
 
 
 @pytest.mark.parametrize("first", [1, 9])

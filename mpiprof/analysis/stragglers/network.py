@@ -47,7 +47,7 @@ def slow_transfers(job: Job) -> SlowTransfers | None:
         saving = saved * float(most.sum() / known[periods].sum())
     # On a host a transfer is work for the processors too, and varies with whatever else they do.
     on_gpu = all(route.on_gpu for route in routes.values()) and job.times.on_gpu[:, late].any()
-    least = thresholds.LEAST_SAVING if on_gpu else 2 * thresholds.LEAST_DELAY
+    least = thresholds.LEAST_SAVING if on_gpu else thresholds.STEADY_WAIT_SHARE
     if job.share(most.sum() if saving is None else saving, job.scope.judged) < least:
         return None
     transfers = [(routes[key].transfer, lost) for key, lost in excess.items()] or [(blocked, summarised)]
