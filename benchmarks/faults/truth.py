@@ -51,7 +51,7 @@ def by_turns(plan):
 
 
 def needs_healthy_run(plan):
-    """Whether too few of its own steps are free of the fault."""
+    """Whether too few of its own steps are free of the fault. Such runs also show who is accused with no fault."""
     return bool(plan.fault) and len(_split(plan, range(plan.steps - 1))[0]) < _ENOUGH_STEPS
 
 

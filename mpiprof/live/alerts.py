@@ -82,7 +82,9 @@ class Alerts:
 
     def update(self, verdict: LiveVerdict) -> tuple[list[Finding], list[Finding]]:
         """Returns those that have begun, and those that have ended."""
-        current = {key_of(finding): finding for finding in verdict.findings if is_current(finding)}
+        current: dict[Key, Finding] = {}
+        for finding in filter(is_current, verdict.findings):
+            current.setdefault(key_of(finding), finding)  # Of a rank's several, the largest.
         over = {key_of(finding) for finding in verdict.findings if finding.evidence.get("still_slow") is False}
         begun = [finding for key, finding in current.items() if key not in self._open]
         ended = []

@@ -26,7 +26,7 @@ def write_metrics(run_dir: RunDir, is_running: bool, ranks: int, pace: Pace | No
         return [] if value is None else [({}, value)]
 
     named = [({"kind": f.kind, "rank": f.rank, "cause": f.cause}, f.cost_fraction) for f in verdict.findings]
-    distinct = list({str(labels): (labels, cost) for labels, cost in named}.values())
+    distinct = list({str(labels): (labels, cost) for labels, cost in reversed(named)}.values())
     gauges: dict[str, tuple[str, list[Sample]]] = {
         "running": ("1 until the job has ended.", one(is_running)),
         "updated_timestamp_seconds": ("When this was written.", one(round(time.time()))),

@@ -116,6 +116,11 @@ def test_a_slowdown_lasts_until_the_steps_are_faster_again():
     assert alerts.update(LiveVerdict(step_ns=100)) == ([], [slowdown])
 
 
+def test_a_rank_with_two_causes_is_announced_once_by_the_larger():
+    findings = [Finding(kind="straggler", rank=1, cause=cause, message="") for cause in ("input", "compute")]
+    assert Alerts().update(LiveVerdict(findings=findings)) == (findings[:1], [])
+
+
 @pytest.mark.parametrize(("stalls", "is_told"), [(2, False), (3, True)])
 def test_what_comes_and_goes_is_told_once_it_has_recurred(stalls, is_told):
     stall = Finding(kind="stall", message="", evidence={"stalls": stalls})

@@ -14,7 +14,8 @@ from mpiprof.analysis.model.spans import Mask
 from mpiprof.analysis.report import STRAGGLER, Finding
 from mpiprof.analysis.stragglers import pricing
 from mpiprof.analysis.stragglers.causes import Suspect
-from mpiprof.analysis.stragglers.detection import Straggler, host_of, stragglers_of
+from mpiprof.analysis.stragglers.detection import Straggler, stragglers_of
+from mpiprof.analysis.stragglers.grouping import host_of
 from mpiprof.analysis.stragglers.lateness import ROTATING, STEADY, Delay
 from mpiprof.analysis.thresholds import CLEAR_COVERAGE
 from mpiprof.text import formats, wording

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
@@ -14,14 +14,13 @@ from mpiprof.analysis.model.job import Job
 from mpiprof.analysis.model.periods import SlicePeriods
 from mpiprof.analysis.model.spans import Floats, Ints
 from mpiprof.analysis.stragglers import pricing
-from mpiprof.analysis.stragglers.causes import Suspect
 from mpiprof.analysis.stragglers.cpu_contention import is_schedulers_doing
+from mpiprof.analysis.stragglers.grouping import grouped
 from mpiprof.analysis.stragglers.lateness import (
     OCCASIONAL,
     ROTATING,
     STEADY,
     Delay,
-    in_two_levels,
     spikes,
     steady_delays,
     uneven_steps,
@@ -29,7 +28,7 @@ from mpiprof.analysis.stragglers.lateness import (
 from mpiprof.analysis.stragglers.own_past import usual_work
 from mpiprof.analysis.thresholds import ENOUGH_PERIODS
 
-_MOST_BLOCKS, _MOST_STRAGGLERS = 24, 10
+_MOST_BLOCKS = 24
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,7 @@ def _stragglers(job: Job) -> list[Straggler]:
     if len(job.scope.rows) < 2 or not job.scope.judged.any():
         return []
     apparent = list(_delays(job))
-    delays = _as_the_few_show(job, [pricing.without_overlap(job, each, apparent) for each in apparent])
-    faults, by_design = ([each for each in delays if each.is_by_design == wanted] for wanted in (False, True))
-    delays = [part for fault in _together(job, faults) for part in _by_cause(job, fault)] + by_design
+    delays = grouped(job, _as_the_few_show(job, [pricing.without_overlap(job, each, apparent) for each in apparent]))
     # Nobody will fix what is not reported, so the rest are priced again without it.
     while True:
         stragglers = [_priced(job, delay, delays) for delay in delays]
@@ -69,19 +66,11 @@ def _stragglers(job: Job) -> list[Straggler]:
     return sorted(stragglers, key=lambda straggler: -(straggler.saving_ns or 0))
 
 
-def _by_cause(job: Job, delay: Delay) -> list[Delay]:
-    """A rank that was slow already may become slower for another reason."""
-    if delay.pattern != STEADY or len(delay.rows) > 1 or delay.is_upper_bound:
-        return [delay]
-    parts = in_two_levels(delay, np.maximum(job.times.steps[delay.rows[0]], 1))
-    return parts if len(parts) > 1 and len({Suspect(job, part).cause().name for part in parts}) > 1 else [delay]
-
-
 def _priced(job: Job, delay: Delay, delays: list[Delay]) -> Straggler:
     change = pricing.cure(job, [delay])
-    others = pricing.cure(
-        job, [each for each in delays if each is not delay and each.is_by_design <= delay.is_by_design]
-    )
+    # A fault is priced in the pipeline as it is, and a heavy stage once the faults are gone.
+    before = [each for each in delays if each is not delay and (delay.is_by_design or not each.is_by_design)]
+    others = pricing.cure(job, before)
     saving = _saving(job, delay, change, others)
     alone = _saving(job, delay, change, np.zeros_like(change)) if others.any() else saving
     return Straggler(delay, saving, alone, pricing.saving_if_shared(job, delay, saving, others))
@@ -135,10 +124,10 @@ def _delays(job: Job) -> Iterator[Delay]:
     if len(stages) < 2:
         return
     # Stages differ by design, so what one has beyond its usual work comes first, and the usual work after that.
-    for is_by_design, left_out in ((False, usual_work(job, own)), (True, 0)):
+    for is_by_design, left_out, patterns in ((False, usual_work(job, own), [STEADY, OCCASIONAL]), (True, 0, [STEADY])):
         times = np.array([lower_median((own - left_out)[peers]) for peers in stages])
         for delay in _among(job, times, stages):
-            if 2 * len(delay.rows) <= len(rows) and delay.pattern in (STEADY, *[OCCASIONAL] * (not is_by_design)):
+            if 2 * len(delay.rows) <= len(rows) and delay.pattern in patterns:
                 own += pricing.cure(job, [delay])
                 yield replace(delay, is_by_design=is_by_design)
 
@@ -205,52 +194,3 @@ def _by_period(delay: Delay, sizes: Ints, own: Floats) -> Delay:
     late = np.repeat(delay.late, sizes, 1)
     over = np.maximum(own[delay.rows] - lower_median(own), 1e-3) * late
     return replace(delay, late=late, amount=over * min(delay.amount.sum() / over.sum(), 1))
-
-
-def _together(job: Job, delays: list[Delay]) -> list[Delay]:
-    """One delay for each rank; one for a host whose ranks are slow together; one for a delay that goes round."""
-    delays = [_joined(alike) for alike in _by(delays, lambda delay: (delay.rows.tobytes(), delay.pattern == ROTATING))]
-    singles = [delay for delay in delays if len(delay.rows) == 1]
-    rest = [delay for delay in delays if len(delay.rows) > 1]
-    # One rank's large delay is not lost among those of others that are small, in all or in each period.
-    sizes = np.array([[each.amount.sum(), each.amount[each.late].mean()] for each in singles]).reshape(-1, 2)
-    largest = max(sizes.tolist(), default=0)
-    large = np.array([each.rows[0] for each, size in zip(singles, sizes, strict=True) if (4 * size >= largest).all()])
-    if len(large) > 1 and 2 * len(large) > len(pricing.peers_of(job, large)):
-        turns = [delay for delay in rest if delay.pattern == ROTATING and not delay.is_uneven]
-        return [
-            replace(_joined(singles + turns), pattern=ROTATING),
-            *(d for d in rest if all(d is not t for t in turns)),
-        ]
-    for alike in _by(singles, lambda delay: job.facts[delay.rows[0]].info.host):
-        joined = _joined(alike)
-        at_once = joined.late.sum() >= 0.75 * len(alike) * joined.periods.sum()
-        rest += [joined] if at_once and host_of(job, joined.rows) else alike
-    rest.sort(key=lambda delay: -delay.amount.max(axis=0).sum())
-    if len(rest) > _MOST_STRAGGLERS:
-        rest[_MOST_STRAGGLERS - 1 :] = [_joined(rest[_MOST_STRAGGLERS - 1 :])]
-    return rest
-
-
-def host_of(job: Job, rows: Ints) -> str | None:
-    """The host that is at fault, if these are most of its ranks and there are other hosts."""
-    hosts = [job.facts[row].info.host for row in job.scope.rows]
-    named = {job.facts[row].info.host for row in rows}
-    residents = sum(host in named for host in hosts)
-    return named.pop() if len(named) == 1 and max(2, 0.75 * residents) <= len(rows) and residents < len(hosts) else None
-
-
-def _by(delays: list[Delay], key: Callable[[Delay], object]) -> list[list[Delay]]:
-    groups: dict[object, list[Delay]] = {}
-    for delay in delays:
-        groups.setdefault(key(delay), []).append(delay)
-    return list(groups.values())
-
-
-def _joined(delays: list[Delay]) -> Delay:
-    rows = np.unique(np.concatenate([delay.rows for delay in delays]))
-    late, amount = np.zeros((len(rows), delays[0].late.shape[1]), bool), np.zeros((len(rows), delays[0].late.shape[1]))
-    for delay in delays:
-        late[np.searchsorted(rows, delay.rows)] |= delay.late
-        amount[np.searchsorted(rows, delay.rows)] += delay.amount
-    return replace(max(delays, key=lambda delay: delay.amount.sum()), rows=rows, late=late, amount=amount)
