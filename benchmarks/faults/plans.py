@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, replace
 
 # Once a fix has been made for a miss on the seeds for reporting, they move on by a million.
-FIRST_SEED = {"tuning": 0, "reporting": 6_000_000}
+FIRST_SEED = {"tuning": 0, "reporting": 7_000_000}
 HIDDEN = 0.02  # of the loop's time
 CYCLE_STEPS = 4  # an occasional fault comes once in each
 

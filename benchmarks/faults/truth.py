@@ -7,7 +7,7 @@ from statistics import mean, median, median_low, stdev
 
 _MARGIN_STEPS = 2  # a loader fetches ahead, so a fault may show a little outside its steps
 _ENOUGH_STEPS = 20
-_TURN_STEPS, _LEAST_TURNS = 12, 11  # Within its margins, a turn holds two cycles of an occasional fault.
+_TURN_STEPS, _LEAST_TURNS = 12, 21  # Within its margins, a turn holds two cycles of an occasional fault.
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def by_turns(plan):
     """The run that prices a fault on the CPU, whose pace drifts too much for distant steps to be compared."""
     if plan.device != "cpu" or plan.is_harmless(saving=1):
         return None
-    turns = max(plan.steps // _TURN_STEPS, _LEAST_TURNS) | 1
+    turns = max(2 * plan.steps // _TURN_STEPS, _LEAST_TURNS) | 1
     return replace(plan, steps=turns * _TURN_STEPS, turn_steps=_TURN_STEPS)
 
 

@@ -61,6 +61,17 @@ def test_a_job_that_became_slower_says_when_by_how_much_and_where(tmp_path):
     assert "3.0 times slower" in finding.message and finding.evidence["frame"]["function"] == "prune"
 
 
+def test_a_slowdown_is_not_charged_for_a_straggler_that_began_with_it(tmp_path):
+    def both(job, step):
+        on_all(21, "prune", lambda step: step > 50)(job, step)
+        job.work(1, 42 * (step > 50))
+
+    report = sampled_training(3, 100, both).report(tmp_path)
+    costs = {finding.kind: finding.cost_fraction for finding in report.findings}
+    whole = 49 * 21 + 50 * 84
+    assert costs == pytest.approx({"straggler": 50 * 42 / whole, "slowdown": 50 * 21 / whole}, abs=0.005)
+
+
 def on_most(ms, when):
     return lambda job, step: [job.code(rank, ms, "prune") for rank in job.ranks[1:] if when(step)]
 

@@ -13,6 +13,7 @@ from mpiprof.analysis.model.job import Job
 from mpiprof.analysis.model.periods import RoundPeriods
 from mpiprof.analysis.report import SLOWDOWN, Finding
 from mpiprof.analysis.stragglers.causes import WAIT_ELSEWHERE
+from mpiprof.analysis.stragglers.detection import added_by_stragglers, stragglers_of
 from mpiprof.analysis.stragglers.lateness import slow_stretch
 from mpiprof.analysis.stragglers.own_past import affected, growth_of
 from mpiprof.analysis.thresholds import ENOUGH_PERIODS
@@ -51,7 +52,8 @@ def find(job: Job) -> Iterator[Finding]:
     # Without steps, rounds that took next to none of the time set the program up, as by broadcasting its settings.
     if not job.has_steps and length[: slow.argmax()].sum() < thresholds.LEAST_SAVING * length.sum():
         return
-    # Stalls are a finding of their own.
+    # Stragglers and stalls are findings of their own.
+    length = length - added_by_stragglers(job)[judged] / steps
     was_ns, now_ns = (float(np.median(length[part])) for part in (slice(int(slow.argmax())), slow))
     added = np.minimum(length, np.quantile(length[slow], 0.75)) - was_ns
     lost_ns = float((added * steps)[slow].sum()) * min(float(np.median(growth[slow])) / max(now_ns - was_ns, 1) * 2, 1)
@@ -71,6 +73,8 @@ def find(job: Job) -> Iterator[Finding]:
         reason += f" That is so only on {wording.ranks(ranks)}, for which the rest wait."
     if found.line:
         reason += f" The time goes to {found.line.sentence(' a step' if job.has_steps else ' a round', 'before')}."
+    if stragglers_of(job):
+        reason += " These times leave out what stragglers add."
     if isinstance(job.periods, RoundPeriods):
         was_ns, now_ns = was_ns / job.periods.group, now_ns / job.periods.group
         words = f" a round since round {(int(late.argmax()) - 1) * job.periods.group + 2:,}"

@@ -51,6 +51,15 @@ def stragglers_of(job: Job) -> list[Straggler]:
     return _FOUND[job]
 
 
+def added_by_stragglers(job: Job) -> Floats:
+    """To each period's length, so that no other finding is charged for it."""
+    added = np.zeros(job.times.periods)
+    for straggler in stragglers_of(job):
+        delay = straggler.delay.amount.max(axis=0)
+        added += delay * (straggler.saving_ns or 0) / max(delay.sum(), 1)
+    return added
+
+
 def _stragglers(job: Job) -> list[Straggler]:
     if len(job.scope.rows) < 2 or not job.scope.judged.any():
         return []
@@ -99,7 +108,7 @@ def _a_step(job: Job, delay: Delay) -> float:
 
 def _saving(job: Job, delay: Delay, change: Floats, after: Floats) -> float | None:
     of_work = pricing.saving(job, change, after)
-    return None if of_work is None else of_work + pricing.saving_in_transfers(job, delay, after + change)
+    return None if of_work is None else pricing.with_queueing(job, delay, of_work, change, after)
 
 
 def _matters(job: Job, delay: Delay, saving_ns: float | None) -> bool:

@@ -13,7 +13,7 @@ from mpiprof.analysis.model.spans import Floats, Mask
 from mpiprof.analysis.model.statistics.groups import Route
 from mpiprof.analysis.stragglers import pricing
 from mpiprof.analysis.stragglers.cpu_contention import stalled_shares
-from mpiprof.analysis.stragglers.detection import stragglers_of
+from mpiprof.analysis.stragglers.detection import added_by_stragglers
 from mpiprof.analysis.stragglers.lateness import at_its_best, slow_stretch
 from mpiprof.analysis.thresholds import ENOUGH_PERIODS
 
@@ -61,10 +61,7 @@ def _measured_saving(job: Job, late: Mask) -> float | None:
     """Without what stragglers added to those steps and not to the others."""
     if (grown := pricing.measured_difference(job, late)) is None:
         return None
-    added, steps = np.zeros(job.times.periods), np.maximum(job.times.steps.max(axis=0), 1)
-    for straggler in stragglers_of(job):
-        delay = straggler.delay.amount.max(axis=0)
-        added += delay * (straggler.saving_ns or 0) / max(delay.sum(), 1)
+    added, steps = added_by_stragglers(job), np.maximum(job.times.steps.max(axis=0), 1)
     usual = np.median((added / steps)[pricing.without(job, late)])
     return max(grown - float((added - usual * steps)[late].sum()), 0)
 

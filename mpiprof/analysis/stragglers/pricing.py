@@ -52,14 +52,19 @@ def saving(job: Job, change: Floats, after: Floats | None = None) -> float | Non
     return max(float((own.max(axis=0) - (own + change[job.scope.rows]).max(axis=0)).sum()), 0)
 
 
-def saving_in_transfers(job: Job, delay: Delay, cured: Floats) -> float:
-    """What more is saved, after the change `cured`, once a rank no longer queues for its cores as it transfers."""
+def with_queueing(job: Job, delay: Delay, of_work_ns: float, change: Floats, after: Floats) -> float:
+    """A rank that queues for its cores is slow in its transfers too, and so are peers whose threads spin for it. The
+    steps without the delay show all of that. A replay shows only the transfers."""
     shares = queued_in_transfers(job, delay)
+    if not shares.any():
+        return of_work_ns
+    if job.has_pace and not after.any() and (measured := measured_difference(job, delay.periods)) is not None:
+        return measured
     if not (job.replay_fits and shares[job.playable].any()):
-        return float(shares @ job.times.transfer[delay.rows].min(axis=0))
-    routes = np.unique(np.concatenate([job.lanes[row].group for row in delay.rows])).tolist()
+        return of_work_ns + float(shares @ job.times.transfer[delay.rows].min(axis=0))
+    routes, cured = np.unique(np.concatenate([job.lanes[row].group for row in delay.rows])).tolist(), after + change
     saved = job.elapsed(played(job, cured)) - job.elapsed(played(job, cured, dict.fromkeys(routes, shares)))
-    return saved * float(shares.sum() / shares[job.playable].sum())
+    return of_work_ns + saved * float(shares.sum() / shares[job.playable].sum())
 
 
 def saving_if_shared(job: Job, delay: Delay, saving_ns: float | None, after: Floats) -> float | None:

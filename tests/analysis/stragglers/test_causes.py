@@ -110,3 +110,17 @@ def test_a_rank_that_queues_for_its_cores_is_slow_in_its_transfers_too(tmp_path,
     job = training(3, 40, lambda job, step: job.work(1, 10), meet=lambda job: job.collective(10))
     [finding] = found(with_counters(job, counted, SPINNING).report(tmp_path))
     assert (finding.cause, finding.cost_fraction) == (cause, pytest.approx(saved_ms / 30, abs=0.005))
+
+
+def test_a_rank_that_begins_to_queue_is_charged_for_the_peers_that_it_slows(tmp_path):
+    def starved(job, step):
+        for rank in job.ranks if step > 40 else ():
+            job.work(rank, 20 if rank == 1 else 5)
+
+    job = with_counters(training(3, 80, starved), {}, SPINNING)
+    job.counter(1, counters.CPU, lambda time: 1 / 3 if time > 440 * MS else 1.0)
+    job.counter(1, counters.CPU_WAIT, lambda time: 2 / 3 if time > 440 * MS else 0.0)
+    report = job.report(tmp_path)
+    [finding] = found(report)
+    assert (finding.cause, found(report, "slowdown")) == ("cpu_contention", [])
+    assert finding.cost_fraction == pytest.approx(40 * 20 / (39 * 11 + 40 * 31), abs=0.005)
