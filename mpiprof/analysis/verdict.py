@@ -8,6 +8,7 @@ from mpiprof.analysis import thresholds
 from mpiprof.analysis.findings.never_arrived import NEVER_ARRIVED
 from mpiprof.analysis.model.blame import lower_median
 from mpiprof.analysis.model.job import Job
+from mpiprof.analysis.model.spans import Floats
 from mpiprof.analysis.report import (
     CLEAR,
     FOUND,
@@ -43,7 +44,27 @@ def verdict(job: Job, findings: list[Finding], coverage: Coverage) -> tuple[str,
         return UNKNOWN, f"{_CANNOT_TELL}: {_blindness(coverage)}"
     if job.scope.judged.sum() < thresholds.ENOUGH_PERIODS:
         return UNKNOWN, _too_few(job)
-    return _waits_for_one(job) or _all_blocked(job) or (CLEAR, f"No rank holds the others up.{_transfers(job)}")
+    doubt = _waits_for_one(job) or _all_wait(job) or _all_blocked(job)
+    return doubt or (CLEAR, f"No rank holds the others up.{_transfers(job)}")
+
+
+def _exposed(job: Job) -> Floats:
+    """In each period, the share of the ranks' waits that no GPU is seen to compute through."""
+    times, rows = job.times, job.scope.rows
+    share = np.minimum(times.waiting[rows].sum(axis=0) / np.maximum(times.held[rows].sum(axis=0), 1), 1)
+    return np.where(times.kernels[rows].any(axis=0), share, 1)
+
+
+def _all_wait(job: Job) -> tuple[str, str] | None:
+    """Ranks with equal work lose time all the same if they do it one after another."""
+    judged = job.scope.judged
+    share = job.share((job.times.held * _exposed(job))[job.scope.rows][:, judged].sum(axis=1).min(), judged)
+    if share < thresholds.STEADY_WAIT_SHARE:
+        return None
+    return UNKNOWN, (
+        "mpiprof cannot tell what a fix would save, but the ranks take turns: each waits for others for "
+        f"{share:.0%} of {job.basis} or more. The timeline's critical path shows whose turn it is."
+    )
 
 
 def _all_blocked(job: Job) -> tuple[str, str] | None:
@@ -93,11 +114,14 @@ def _too_few(job: Job) -> str:
 
 
 def _waits_for_one(job: Job) -> tuple[str, str] | None:
-    """The last guard, which asks only who came last. Waits that a GPU is seen to compute through do not count."""
+    """The last guard, which asks only who came last."""
     times, rows, judged = job.times, job.scope.rows, job.scope.judged
-    exposed = np.minimum(times.waiting[rows].sum(axis=0) / np.maximum(times.held[rows].sum(axis=0), 1), 1)
-    awaited = np.maximum(job.caused, times.inflicted - times.held * (len(rows) - 1)) / (len(rows) - 1)
-    waits, length = (awaited * exposed)[rows][:, judged], np.maximum(times.length[rows][:, judged], 1)
+    awaited = np.maximum(job.caused, times.inflicted - times.held * (len(rows) - 1))
+    # A master with little work of its own has nothing to do but wait for its workers.
+    own = job.own[rows][:, judged].sum(axis=1)
+    idle = rows[own < thresholds.MOST * lower_median(own[:, None])]
+    awaited = (awaited - times.held[idle].sum(axis=0)).clip(0) / (len(rows) - len(idle) - 1)
+    waits, length = (awaited * _exposed(job))[rows][:, judged], np.maximum(times.length[rows][:, judged], 1)
     steady = np.quantile(waits / length, 0.25, axis=1)
     # Waits that began midway, or come and go, count as far as they fall on one rank more than on the others.
     in_all = waits.sum(axis=1) / length.sum(axis=1)

@@ -98,6 +98,7 @@ def _finding(job: Job, straggler: Straggler, others: list[int]) -> Finding:
     price = "; what that costs cannot be told" if cost is None else f", {cost:.0%} of {job.basis}"
     length = "up to " * delay.is_upper_bound + formats.duration(delay_ns, brief=True)
     message = f"{subject} by {length}{words}{price}. {cause.reason}"
+    message += " The others have nothing to do meanwhile." * delay.is_serial
     evidence = {"pattern": delay.pattern, **cause.evidence, **timing, "delay_ns": round(delay_ns), "ranks": ranks}
     host = host_of(job, delay.rows) if delay.pattern != ROTATING else None
     evidence |= {"host": host, "stage": _stage(job, delay.rows.tolist()), "cost_fraction_if_shared": shared}
@@ -111,6 +112,8 @@ def _finding(job: Job, straggler: Straggler, others: list[int]) -> Finding:
     elif cause.name in ("compute", "unknown", "blocked"):
         if delay.is_uneven:
             remedy = _EVEN_OUT
+        elif delay.is_serial:
+            remedy = "Let the others work while it does that, or share it among them."
         elif evidence["stage"] is not None:
             remedy = "Move layers from that stage to the others."
         elif host and cause.name != "blocked":

@@ -26,6 +26,7 @@ from mpiprof.analysis.stragglers.lateness import (
     uneven_steps,
 )
 from mpiprof.analysis.stragglers.own_past import usual_work
+from mpiprof.analysis.stragglers.serial_work import serial_work
 from mpiprof.analysis.thresholds import ENOUGH_PERIODS
 
 _MOST_BLOCKS = 24
@@ -65,6 +66,8 @@ def _stragglers(job: Job) -> list[Straggler]:
         return []
     apparent = list(_delays(job))
     delays = grouped(job, _as_the_few_show(job, [pricing.without_overlap(job, each, apparent) for each in apparent]))
+    if serial := serial_work(job):
+        delays = [serial, *(delay for delay in delays if serial.rows[0] not in delay.rows)]
     # Nobody will fix what is not reported, so the rest are priced again without it.
     while True:
         stragglers = [_priced(job, delay, delays) for delay in delays]

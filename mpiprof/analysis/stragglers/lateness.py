@@ -28,6 +28,7 @@ class Delay:
     is_uneven: bool = False  # no time is extra, and the cure is to share it
     covered: Mask | bool = False  # periods in which another delay of the same rank hides its cause
     is_by_design: bool = False  # a stage always has that much more work than the others
+    is_serial: bool = False  # not more work than the others have, but work that they all wait for
     is_upper_bound: bool = False  # its peers' GPUs computed while they waited, and nothing shows for how long
 
     @property

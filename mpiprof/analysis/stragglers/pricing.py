@@ -71,7 +71,8 @@ def saving_if_shared(job: Job, delay: Delay, saving_ns: float | None, after: Flo
     """`saving_ns` is that of doing away with the extra work."""
     if delay.is_uneven or saving_ns is None:
         return saving_ns
-    if not job.stages.any():  # Every rank does its part where the late ones did it all, so that part stays.
+    # Every rank does its part where the late ones did it all, so that part stays.
+    if delay.is_serial or not job.stages.any():
         return saving_ns * float(1 - delay.late.sum() / delay.periods.sum() / len(job.scope.rows))
     return saving(job, cure(job, [delay], shared=True), after)
 
