@@ -33,6 +33,8 @@ class Activity:
     blocked: Spans  # in communication on the host or the GPU, waiting or not, while no compute kernel is seen to run
     waiting: Spans  # the part of that before the last rank arrived
     waits: Waits
+    one_sided: Spans  # in calls that have no other side to be matched with, such as MPI_Win_wait
+    polling: Spans  # between polls for a rank that had not arrived, at intervals long enough for work or for sleep
     blocks: Mask  # for each side, whether the rank stopped for it, and from when
     begin: Ints
     unlaunched: Spans  # the GPU had finished its exchanges, and the host had not yet enqueued the next
@@ -56,9 +58,13 @@ def activity_of(events: Events, sides: Sides) -> Activity:
     communicates = events.doing(kernels, *operations.EXCHANGING)
     begin, on_gpu = sides.entry.copy(), sides.on_gpu
     blocks = (sides.end != NEVER) & (on_gpu | sides.table["waited"].to_numpy())
-    in_mpi = Spans.of(begin[:0], begin[:0])
+    in_mpi = one_sided = polling = Spans.none()
     if len(calls := _blocking_calls(events)):
-        in_mpi, leads = _time_in_calls(events, calls)
+        in_mpi, leads, polling = _time_in_calls(events, calls)
+        one_sided = events.spans(calls[events.doing(calls, "")])  # They have no operation.
+        if one_sided.total_ns or polling.total_ns:
+            one_sided -= Spans.of(sides.start, sides.end)
+            polling -= Spans.of(np.maximum(sides.start, sides.ready)[sides.matched], sides.end[sides.matched])
         in_call = ~on_gpu & ~sides.table["background"].to_numpy()
         begin[in_call] = _with_leading_polls(
             begin[in_call], ints(sides.table["entry_id"])[in_call], events, calls, leads
@@ -85,6 +91,8 @@ def activity_of(events: Events, sides: Sides) -> Activity:
         blocked=(host_blocked | Spans.of(gpu_start, gpu_end) | events.spans(kernels[communicates])) - gpu_compute,
         waiting=Spans.of(waits.start, waits.end) - gpu_compute,
         waits=waits,
+        one_sided=one_sided - gpu_compute,
+        polling=polling - gpu_compute,
         blocks=blocks,
         begin=begin,
         unlaunched=Spans.of(np.maximum.accumulate(gpu_end)[:-1], enqueued[1:]) - gpu_compute,
@@ -110,23 +118,25 @@ def _blocking_calls(events: Events) -> Ints:
     return chosen
 
 
-def _time_in_calls(events: Events, calls: Ints) -> tuple[Spans, Mask]:
-    """The time in `calls`, and which of them only lead up to the next."""
+def _time_in_calls(events: Events, calls: Ints) -> tuple[Spans, Mask, Spans]:
+    """The time in `calls`, which of them only lead up to the next, and the runs of polls that may or may not."""
     start, end = events.start[calls], events.end[calls]
     count, busy = events.column("count", calls), events.column("busy_ns", calls)
     is_run = (count > 1) & (busy != NEVER)
     pause = np.append(start[1:] - end[:-1], 0)
     leads = events.doing(calls, operations.TEST, operations.POLL, operations.PROBE)
     if not leads.any():
-        return Spans.of(start, end), leads
+        return Spans.of(start, end), leads, Spans.none()
     name = events.name_codes[calls]
-    succeeded = np.append(name[:-1] == name[1:], False) & (count > 2)
+    succeeded = np.append(name[:-1] == name[1:], False)
     gap = (end - start - np.where(is_run, busy, 0)) // np.maximum(count - 1, 1)
-    spun = is_run & ((gap <= thresholds.SPIN_GAP_NS) | (succeeded & (gap <= thresholds.NAP_GAP_NS)))
+    spun = is_run & ((gap <= thresholds.SPIN_GAP_NS) | (succeeded & (count > 2) & (gap <= thresholds.NAP_GAP_NS)))
     found = ~is_run & events.doing(calls, operations.PROBE)
     leads &= np.where(spun | found, pause <= 5 * thresholds.NAP_GAP_NS, ~is_run & (pause <= 5 * thresholds.SPIN_GAP_NS))
     # A run of polls with work between them counts only for the time inside the polls.
-    return Spans.of(np.where(is_run & ~spun, end - busy, start), end), leads
+    in_doubt = is_run & ~spun & succeeded
+    polling = Spans.of(start[in_doubt], (end + np.minimum(pause, gap))[in_doubt])
+    return Spans.of(np.where(is_run & ~spun, end - busy, start), end), leads, polling
 
 
 def _with_leading_polls(begin: Ints, call_ids: Ints, events: Events, calls: Ints, leads: Mask) -> Ints:

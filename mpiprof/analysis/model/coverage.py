@@ -44,7 +44,13 @@ def coverage_of(job: Job) -> Coverage:
         add(between, "much time lies between the steps, where the summaries do not show waiting")
     add(
         times.unmatched[rows] > (1 - thresholds.CLEAR_COVERAGE) * length,
-        "ranks were blocked in exchanges whose other sides are missing",
+        "ranks were blocked in exchanges whose other sides are missing, or in one-sided calls",
+    )
+    polls, lost = times.polling[rows] > (1 - thresholds.CLEAR_COVERAGE) * length, times.calls_lost[rows]
+    usually_polls = 2 * (polls & ~lost).sum(axis=1, keepdims=True) > (~lost).sum(axis=1, keepdims=True)
+    add(
+        polls | (lost & usually_polls),  # Summaries take such pauses for work.
+        "ranks polled for a late rank, with pauses that may be work or sleep; a blocking wait would show which",
     )
     # A delay builds up until the ranks next meet, so they need not meet in every step. But a job that hardly ever does
     # has some other way to talk.

@@ -166,7 +166,7 @@ class Job:
     @cached_property
     def playable(self) -> Mask:
         times, rows = self.times, self.scope.rows
-        whole = ~times.calls_lost & (times.unmatched <= (1 - thresholds.CLEAR_COVERAGE) * times.length)
+        whole = ~times.calls_lost & (times.unattributed <= (1 - thresholds.CLEAR_COVERAGE) * times.length)
         playable: Mask = self.sample & self.scope.judged & whole[rows].all(axis=0)
         playable &= self.matcher.clocks_are_bounded or not self.traffic.matrix()  # A message's wait takes two clocks.
         for lane in self.lanes:

@@ -46,6 +46,8 @@ class TimeBreakdown:
         self.length = zeros()
         self.blocked = zeros()  # in communication that no compute hid, or in mpiprof
         self.unmatched = zeros()  # the part of that in exchanges whose other sides are missing
+        self.unattributed = zeros()  # the part that may be a wait, but for no rank that is known
+        self.polling = zeros()  # not blocked, but perhaps only waiting
         self.kernels, self.in_kernels, self.unlaunched = zeros(), zeros(), zeros()
         self.gpu_start, self.gpu_stop = zeros().astype(np.int64), zeros().astype(np.int64)
         self.in_mpi, self.profiler = zeros(), zeros()
@@ -124,10 +126,15 @@ class TimeBreakdown:
     def enter_exchanges(self, row: int, pieces: Pieces, sides: Sides, activity: Activity) -> None:
         period = period_at(pieces, sides.start)
         lost = activity.blocks & ~sides.matched & sides.table["comm_size"].ne_missing(1).to_numpy()
-        in_lost = (Spans.of(activity.begin[lost], sides.end[lost]) - activity.gpu_compute).within(
-            pieces.start, pieces.stop
+        # Only the last to arrive is known of a collective, and these need just some of the others.
+        partial = sides.table["operation"].is_in([operations.NEIGHBOR, operations.SCAN]).to_numpy()
+        unmatched, unattributed = (
+            (Spans.of(activity.begin[rows], sides.end[rows]) - activity.gpu_compute) | activity.one_sided
+            for rows in (lost, lost | (activity.blocks & partial & (sides.ready == NEVER)))
         )
-        self.unmatched[row] = np.bincount(pieces.period, in_lost, self.periods)
+        parts = (self.unmatched, unmatched), (self.unattributed, unattributed), (self.polling, activity.polling)
+        for part, spans in parts:
+            part[row] = np.bincount(pieces.period, spans.within(pieces.start, pieces.stop), self.periods)
         self.meets[row, period[period >= 0]] = True
         self.on_gpu[row, period[(period >= 0) & sides.on_gpu]] = True
         self.in_window[row, period[(period >= 0) & (sides.table["kind"] == "kernel").to_numpy()]] = True
@@ -200,7 +207,7 @@ class TimeBreakdown:
             part[row, lost] = np.fmax(part[row], summed(column))[lost]
         self.blocked[row, lost] = (blocked + self.profiler[row])[lost]
         self.in_mpi[row, lost] = np.nan_to_num(summed("blocked_ns"))[lost] * self.in_mpi[row].any()
-        self.unmatched[row, lost] = self.gpu_compute[row, lost] = 0
+        self.unmatched[row, lost] = self.unattributed[row, lost] = self.gpu_compute[row, lost] = 0
 
     def enter_overview(self, overview: Overview) -> None:
         """In place of all events."""

@@ -105,6 +105,49 @@ def test_waiting_in_a_probe_or_a_polling_loop_is_waiting_but_work_between_polls_
     assert split(job.report(tmp_path))[0] == (waited, 2 if waited else 3)
 
 
+def polled(job):
+    """A non-blocking allreduce, and a test every 4 ms until it is over."""
+    seq, over = job.steps, max(job.now) + MS
+    for rank in job.ranks:
+        start = job.now[rank]
+        polls = -(-(over - start) // (4 * MS))
+        job.now[rank] = end = start + polls * 4 * MS
+        job.event(rank, "mpi", "MPI_Test", start, end - 4 * MS, count=polls, busy_ns=polls * 1000)
+        job.event(rank, "mpi", "MPI_Test", end - 1000, end)
+        keys = {"comm": "world", "comm_size": len(job.ranks), "seq": seq, "wait_start_ns": end - 1000}
+        job.exchange(rank, "collective", "MPI_Iallreduce", start, end, **keys)
+
+
+@pytest.mark.parametrize(("late_ms", "state"), [(0, "clear"), (20, "unknown")])
+def test_ranks_that_sleep_between_polls_for_a_late_rank_get_no_all_clear(tmp_path, late_ms, state):
+    report = training(3, 30, lambda job, step: job.work(1, late_ms), meet=polled).report(tmp_path)
+    assert (report.verdict_state, "polled for a late rank" in report.verdict) == (state, bool(late_ms))
+
+
+def by_windows(job):
+    """Post, start, complete and wait; and an allreduce in every fifth step."""
+    end = max(job.now) + MS // 10
+    for rank in job.ranks:
+        job.event(rank, "mpi", "MPI_Win_wait", job.now[rank], end)
+        job.now[rank] = end
+    if job.steps % 5 == 0:
+        job.collective(0.1)
+
+
+def with_neighbours(job):
+    starts, size = list(job.now), len(job.ranks)
+    for rank in job.ranks:
+        job.now[rank] = end = max(starts[(rank + step) % size] for step in (-1, 0, 1)) + MS // 10
+        side(job, rank, "collective", "MPI_Neighbor_allgather", starts[rank] / MS, end / MS, seq=job.steps)
+
+
+@pytest.mark.parametrize("meet", [by_windows, with_neighbours])
+def test_a_straggler_is_priced_where_it_is_not_known_who_waits_for_whom(tmp_path, meet):
+    [finding] = found(training(6, 60, lambda job, step: job.work(1, 10), meet=meet).report(tmp_path))
+    assert (finding.rank, finding.cost_fraction) == (1, pytest.approx(0.5, abs=0.03))
+    assert training(6, 60, meet=meet).report(tmp_path / "healthy").verdict_state == "clear"
+
+
 def test_work_between_a_probe_that_found_nothing_and_a_receive_is_not_waiting(tmp_path):
     job = Simulated(2)
     call(job, 0, "MPI_Iprobe", 0, 0)
