@@ -44,7 +44,7 @@ def verdict(job: Job, findings: list[Finding], coverage: Coverage) -> tuple[str,
         return UNKNOWN, f"{_CANNOT_TELL}: {_blindness(coverage)}"
     if job.scope.judged.sum() < thresholds.ENOUGH_PERIODS:
         return UNKNOWN, _too_few(job)
-    doubt = _waits_for_one(job) or _all_wait(job) or _all_blocked(job)
+    doubt = _waits_for_one(job) or _all_wait(job) or _wait_unrecorded(job) or _all_blocked(job)
     return doubt or (CLEAR, f"No rank holds the others up.{_transfers(job)}")
 
 
@@ -64,6 +64,31 @@ def _all_wait(job: Job) -> tuple[str, str] | None:
     return UNKNOWN, (
         "mpiprof cannot tell what a fix would save, but the ranks take turns: each waits for others for "
         f"{share:.0%} of {job.basis} or more. The timeline's critical path shows whose turn it is."
+    )
+
+
+def _wait_unrecorded(job: Job) -> tuple[str, str] | None:
+    """Ranks that meet in some way that is not recorded all have the same own time. But the one that they wait for is
+    not asleep where they are. A host may sleep anywhere for its own GPU."""
+    sampled = {row: sleeps for row in job.scope.rows.tolist() if (sleeps := job.facts[row].sleeps)}
+    lines = sorted({line for sleeps in sampled.values() for line in sleeps.shares}, key=str)
+    if len(sampled) < 2 or not lines or (job.times.on_gpu | (job.times.kernels > 0)).any():
+        return None
+    rows = np.array(list(sampled))
+    shares = np.array([[sleeps.shares.get(line, 0) for line in lines] for sleeps in sampled.values()])
+    counts, usual = np.array([[sleeps.samples] for sleeps in sampled.values()]), -lower_median(-shares)
+    own = (job.own[rows] * job.scope.judged).sum(axis=1) / max(job.elapsed(job.times.length, job.scope.judged), 1)
+    # A rank that spends the difference in recorded waits is only quicker.
+    lacking = usual - shares - (np.quantile(own, 0.5, method="higher") - own).clip(0)[:, None]
+    sigmas = lacking / np.sqrt((usual * (1 - usual) + shares * (1 - shares) + 1 / counts) / counts)
+    sigmas[lacking < thresholds.STEADY_WAIT_SHARE] = 0
+    row, line = np.unravel_index(sigmas.argmax(), sigmas.shape)
+    if sigmas[row, line] < np.sqrt(2 * np.log(sigmas.size / thresholds.CHANCE)):
+        return None
+    return UNKNOWN, (
+        f"{_CANNOT_TELL}: rank {job.times.ranks[rows[row]]} sleeps or waits in {lines[line]} for "
+        f"{shares[row, line]:.0%} of the loop, and the others for {usual[line]:.0%}. They may be waiting for it there, "
+        "in some way that mpiprof does not record."
     )
 
 

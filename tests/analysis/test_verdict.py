@@ -15,7 +15,7 @@ from mpiprof.gather.outputs import write_outputs
 from mpiprof.merge.merge import merge
 from mpiprof.rundir.manifest import Clock
 from mpiprof.trace.store import open_run
-from tests.analysis.simulated import MS, Simulated, found, training
+from tests.analysis.simulated import MS, Simulated, found, sampled_training, training
 from tests.analysis.step_graphs import Plan, Played, PlayedWithoutSteps, drawn, drawn_pipeline, true_saving
 from tests.rigs import traces
 from tests.rigs.commands import perfetto
@@ -327,3 +327,24 @@ def test_without_steps_or_kernels_what_a_gpu_hid_behind_its_waits_is_not_priced(
     job.events = [[event for event in events if event["kind"] != "step"] for events in job.events]
     [finding] = found(job.report(tmp_path))
     assert (finding.rank, finding.cost_fraction) == (2, None) and "by up to" in finding.message
+
+
+@pytest.mark.parametrize("size", [2, 5])
+@pytest.mark.parametrize(("late_ms", "state"), [(0, "clear"), (6, "unknown")])
+def test_ranks_that_wait_where_nothing_records_it_get_no_all_clear(tmp_path, size, late_ms, state):
+    def meet_in_a_store(job, step):
+        job.code(1, late_ms, "augment")
+        for rank in job.ranks:
+            job.code(rank, (job.now[1] - job.now[rank]) / MS, "exchange", running=False)
+
+    report = sampled_training(size, 60, meet_in_a_store).report(tmp_path)
+    assert report.verdict_state == state
+    assert ("rank 1 sleeps or waits in exchange (train.py:8) for 0%" in report.verdict) == bool(late_ms)
+
+
+def test_a_rank_that_sleeps_less_and_then_waits_in_a_recorded_call_is_only_quicker(tmp_path):
+    def load(job, step):
+        for rank in job.ranks[1:]:
+            job.code(rank, 3, "load", running=False)
+
+    assert sampled_training(8, 300, load).report(tmp_path).verdict_state == "clear"

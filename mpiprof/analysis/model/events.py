@@ -13,7 +13,7 @@ from mpiprof.trace.store import StoredRun
 from mpiprof.trace.tables import GARBAGE_COLLECTION, INPUT, KINDS, OWN_DOMAIN, OWN_TIME, SAMPLES, TRACER_WINDOW
 from mpiprof.trace.texts import coded, without_null_texts
 
-_NO_SAMPLES = pl.DataFrame(schema=SAMPLES).select("start_ns", "dur_ns", "phase", "function", "file", "line")
+_NO_SAMPLES = pl.DataFrame(schema=SAMPLES).select("start_ns", "dur_ns", "phase", "running", "function", "file", "line")
 _OWN_RANGES = (OWN_TIME, TRACER_WINDOW, INPUT, GARBAGE_COLLECTION)
 _LABELS = (*KINDS, "own", *_OWN_RANGES)
 _CODES = {label: code for code, label in enumerate(_LABELS)}

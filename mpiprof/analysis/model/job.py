@@ -35,6 +35,7 @@ from mpiprof.analysis.model.statistics.call_sites import CallSites
 from mpiprof.analysis.model.statistics.gpu import gpu_figures
 from mpiprof.analysis.model.statistics.groups import Groups
 from mpiprof.analysis.model.statistics.phases import Phases, phases_of
+from mpiprof.analysis.model.statistics.sleeps import Sleeps, sleeps_of
 from mpiprof.analysis.model.statistics.totals import Totals
 from mpiprof.analysis.model.statistics.traffic import Traffic
 from mpiprof.analysis.model.statistics.usage import Usage, usage_of
@@ -69,6 +70,7 @@ class RankFacts:
     usage: Usage
     phases: Phases
     end_ns: int  # the last sign of it
+    sleeps: Sleeps | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -313,7 +315,8 @@ def read_job(run: StoredRun) -> Job:
         routes = groups.add(info, sides, activity, period_at(lane, sides.start))
         lanes.append(lane_of(info.rank, lane, sample, sides, activity, routes))
         upstream[info.rank] = upstream_of(sides, activity.blocked, len(infos))
-        return facts_of(info, events, sides, shown, resources, phases, run.manifest.exit_code != 0)
+        facts = facts_of(info, events, sides, shown, resources, phases, run.manifest.exit_code != 0)
+        return replace(facts, sleeps=sleeps_of(events.samples, phases.loop_ns, activity.host_blocked))
 
     facts = [account_for(row, *tables) for row, tables in enumerate(parallel.each(load, ranks, run.memory_bytes))]
     times.split_summarised()

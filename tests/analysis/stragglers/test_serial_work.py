@@ -26,6 +26,22 @@ def by_collectives(job, serve):
     job.collective(0.01, name="MPI_Barrier")
 
 
+def by_reduce(job, serve):
+    """A worker hands its part over and goes on, to wait for the answer."""
+    last = max(job.now)
+    for rank in job.ranks:
+        start, job.now[rank] = job.now[rank], (job.now[rank] if rank else last) + 10_000
+        job.event(rank, "mpi", "MPI_Reduce", start, job.now[rank])
+        keys = {"comm": "sums", "comm_size": len(job.ranks), "seq": len(job.step_ends[0]), "root": 0}
+        job.exchange(rank, "collective", "MPI_Reduce", start, job.now[rank], **keys)
+    serve()
+    answered = job.now[0] + 10_000
+    for rank in job.ranks:
+        start, job.now[rank] = job.now[rank], answered
+        job.event(rank, "mpi", "MPI_Bcast", start, answered)
+        job.exchange(rank, "collective", "MPI_Bcast", start, answered, **keys | {"comm": "answers"})
+
+
 def served(size, serial_ms, meet=by_messages, marked=True, slow_ms=0):
     """Workers compute for 30 ms, and then wait while rank 0 does `serial_ms(step)`."""
     job = Simulated(size)
@@ -53,6 +69,11 @@ def test_a_server_that_became_slow_says_when(tmp_path):
     [finding] = found(served(4, lambda step: 0.1 + 25 * (step > 20), by_collectives).report(tmp_path))
     assert (finding.rank, finding.evidence["since_step"]) == (0, 21)
     assert finding.evidence["delay_ns"] == pytest.approx(25.1 * MS) and "Let the others work" in finding.remedy
+
+
+def test_a_root_needs_all_its_workers_and_not_only_the_last(tmp_path):
+    [finding] = found(served(3, lambda step: 30, by_reduce, slow_ms=0.5).report(tmp_path))
+    assert (finding.rank, finding.cost_fraction) == (0, pytest.approx(0.5, abs=0.01))
 
 
 @pytest.mark.parametrize("meet", [by_messages, by_collectives])

@@ -31,7 +31,9 @@ def sides(job, case, rank=0):
     return run.scan("exchanges", [rank]).filter(step=steps[case]).select(worked=WORKED, blocked=BLOCKED).collect()
 
 
-@pytest.mark.parametrize(("case", "rank"), [("blocking", 0), ("buffer_broadcast", 1), ("fully_sharded", 0)])
+@pytest.mark.parametrize(
+    ("case", "rank"), [("blocking", 0), ("monitored_barrier", 0), ("buffer_broadcast", 1), ("fully_sharded", 0)]
+)
 def test_a_blocking_call_waits_from_its_start(job, case, rank):
     worked, blocked = sides(job, case, rank).row(0)
     assert worked == 0

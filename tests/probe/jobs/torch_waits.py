@@ -58,6 +58,10 @@ def blocking():
     dist.all_reduce(torch.ones(2))
 
 
+def monitored_barrier():
+    dist.monitored_barrier()
+
+
 def work_wait():
     handle = dist.all_reduce(torch.ones(2), async_op=True)
     work()
@@ -129,6 +133,7 @@ def accumulated():
 cases = [
     *(blocking, work_wait, future_wait, without_future, wait_tensor, wait_tensor_without_future),
     *(end_of_backward, buffer_broadcast, fully_sharded, tensor_parallel, overlapped, other_thread, accumulated),
+    monitored_barrier,
 ]
 store = dist.distributed_c10d._get_default_store()
 for case in cases:

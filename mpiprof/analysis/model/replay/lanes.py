@@ -85,9 +85,13 @@ def _gates(rows: Ints, sides: Sides, activity: Activity, one_sided: Mask) -> tup
 def lane_of(rank: int, pieces: Pieces, sample: Mask, sides: Sides, activity: Activity, groups: Ints) -> Lane:
     chosen = np.append(sample[pieces.period], False)
     rows = np.flatnonzero(sides.matched & (chosen[pieces.at(sides.start)] | chosen[pieces.at(sides.end - 1)]))
-    table = sides.table.select("collective", "operation")[rows]
+    table = sides.table.select("collective", "operation", "key", "root")[rows]
     one_sided = (table["collective"] & table["operation"].is_in(operations.ONE_SIDED)).to_numpy()
     (posted, needed), (stops, gate) = _slots(rank, rows, sides, one_sided), _gates(rows, sides, activity, one_sided)
+    # A root that collects needs every rank, and not just the one that happened to come last.
+    collects = one_sided & table["operation"].is_in([operations.REDUCE, operations.GATHER]).to_numpy()
+    at_root, key = collects & (ints(table["root"]) == rank) & activity.blocks[rows], ints(table["key"])
+    needed, stops = np.where(at_root, key, needed ^ sides.by_entry[rows] * _ENTRY_BIT), stops | at_root
 
     stream = stream_of(rows, pieces, sides, activity, groups)
     arrival, on_stream = sides.start[rows], np.zeros(len(rows))
@@ -100,7 +104,8 @@ def lane_of(rank: int, pieces: Pieces, sample: Mask, sides: Sides, activity: Act
     points: list[tuple[Ints, int, Ints | int, Ints | int]] = [
         (arrival, ARRIVAL, posted, -1),
         (sides.entry[rows], ENTRY, posted ^ _ENTRY_BIT, -1),
-        (gate[stops], GATE, (needed ^ sides.by_entry[rows] * _ENTRY_BIT)[stops], np.flatnonzero(stops)),
+        (arrival[collects], ENTRY, key[collects], -1),
+        (gate[stops], GATE, needed[stops], np.flatnonzero(stops)),
         (edges, EDGE, 0, -1),
     ]
     time, kind, slot, side = (

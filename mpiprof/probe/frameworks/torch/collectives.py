@@ -40,6 +40,7 @@ _COLLECTIVES = (
     ("alltoall_", "all_to_all", 1),
     ("alltoall_base_", "all_to_all", 1),
     ("barrier", "barrier", None),
+    ("monitored_barrier_", "monitored_barrier", None),
 )
 # DDP's functions in C++ that wait for each collective that they begin.
 _WAITING_FUNCTIONS = frozenset(
@@ -97,13 +98,14 @@ class _Collectives:
     def _kernel(
         self, operator: str, public_name: str, payload: int | None, redispatch: Callable[..., Any]
     ) -> Callable[..., Any]:
-        names = [argument.name for argument in getattr(self._c10d.torch.ops.c10d, operator).default._schema.arguments]
-        name = f"torch.distributed.{public_name}".encode()
+        schema = getattr(self._c10d.torch.ops.c10d, operator).default._schema
+        names = [argument.name for argument in schema.arguments]
+        name, has_work = f"torch.distributed.{public_name}".encode(), bool(schema.returns)
         begin, follow = (self._probe.process.guarded(_PART, function) for function in (self._begin, self._follow))
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             arguments = dict(zip(names, args))
-            is_async = arguments.get("async_op", True)
+            is_async = arguments.get("async_op", has_work)
             caller = _caller(sys._getframe().f_back) if is_async else None
             record = begin(name, arguments, () if payload is None else args[payload], keys, is_async, caller)
             result = None
@@ -139,8 +141,11 @@ class _Collectives:
         return waits.Call(range_id, group.id, number, blocks, caller if is_scripts and not blocks else None)
 
     def _follow(self, call: waits.Call | int, result: Any, is_async: bool, outputs: Any) -> None:
-        if isinstance(call, int) or result is None:
-            self._probe.ranges.end(call if isinstance(call, int) else call.range_id)
+        if isinstance(call, int):
+            self._probe.ranges.end(call)
+            return
+        if result is None:
+            self._waits.end_record(call)
             return
         work = self._c10d.Work.unbox(result[-1] if isinstance(result, tuple) else result)
         is_profiled = getattr(self._profiler, "_is_profiler_enabled", True)  # It would count a wait into the call.
