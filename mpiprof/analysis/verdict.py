@@ -69,10 +69,10 @@ def _all_wait(job: Job) -> tuple[str, str] | None:
 
 def _wait_unrecorded(job: Job) -> tuple[str, str] | None:
     """Ranks that meet in some way that is not recorded all have the same own time. But the one that they wait for is
-    not asleep where they are. A host may sleep anywhere for its own GPU."""
+    not asleep where they are."""
     sampled = {row: sleeps for row in job.scope.rows.tolist() if (sleeps := job.facts[row].sleeps)}
     lines = sorted({line for sleeps in sampled.values() for line in sleeps.shares}, key=str)
-    if len(sampled) < 2 or not lines or (job.times.on_gpu | (job.times.kernels > 0)).any():
+    if len(sampled) < 2 or not lines:
         return None
     rows = np.array(list(sampled))
     shares = np.array([[sleeps.shares.get(line, 0) for line in lines] for sleeps in sampled.values()])
@@ -80,6 +80,9 @@ def _wait_unrecorded(job: Job) -> tuple[str, str] | None:
     own = (job.own[rows] * job.scope.judged).sum(axis=1) / max(job.elapsed(job.times.length, job.scope.judged), 1)
     # A rank that spends the difference in recorded waits is only quicker.
     lacking = usual - shares - (np.quantile(own, 0.5, method="higher") - own).clip(0)[:, None]
+    use = job.times.gpu_use[rows][:, job.scope.judged]
+    if np.isfinite(use).any():  # They may only be waiting for their own GPUs, for as long as those are busy.
+        lacking = np.minimum(lacking, 1 - np.nanmean(use))
     sigmas = lacking / np.sqrt((usual * (1 - usual) + shares * (1 - shares) + 1 / counts) / counts)
     sigmas[lacking < thresholds.STEADY_WAIT_SHARE] = 0
     row, line = np.unravel_index(sigmas.argmax(), sigmas.shape)

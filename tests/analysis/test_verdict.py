@@ -14,8 +14,9 @@ from mpiprof.clocks.mapping import ClockMap
 from mpiprof.gather.outputs import write_outputs
 from mpiprof.merge.merge import merge
 from mpiprof.rundir.manifest import Clock
+from mpiprof.trace import counter_names
 from mpiprof.trace.store import open_run
-from tests.analysis.simulated import MS, Simulated, found, sampled_training, training
+from tests.analysis.simulated import MS, Simulated, found, gpu_training, sampled_training, training
 from tests.analysis.step_graphs import Plan, Played, PlayedWithoutSteps, drawn, drawn_pipeline, true_saving
 from tests.rigs import traces
 from tests.rigs.commands import perfetto
@@ -348,3 +349,15 @@ def test_a_rank_that_sleeps_less_and_then_waits_in_a_recorded_call_is_only_quick
             job.code(rank, 3, "load", running=False)
 
     assert sampled_training(8, 300, load).report(tmp_path).verdict_state == "clear"
+
+
+@pytest.mark.parametrize(("busy_percent", "state"), [(60, "unknown"), (98, "clear")])
+def test_a_host_that_sleeps_where_another_does_not_may_only_be_waiting_for_its_gpu(tmp_path, busy_percent, state):
+    def sleep(job, step):
+        for rank in job.ranks:
+            job.code(rank, 10, "augment" if rank == 1 else "exchange", running=rank == 1)
+
+    job = gpu_training(3, 60, sleep)
+    for rank in job.ranks:
+        job.counter(rank, counter_names.GPU_USE, busy_percent)
+    assert job.report(tmp_path).verdict_state == state

@@ -48,7 +48,27 @@ class Pieces:
     def on_gpu(self, sides: Sides, numbers: Ints) -> Pieces:
         """The same steps as the GPU went through them, which may be long after the host: each ends with its last
         exchange there. `numbers` are those of the run's steps."""
-        return self._until_last(sides, sides.end, numbers)
+        pieces = self._until_last(sides, sides.end, numbers)
+        timed = (sides.table["kind"] == "nccl").to_numpy() & (sides.end != NEVER)
+        return pieces._evened(sides.start[timed], ints(sides.table["enqueue_ns"])[timed])
+
+    def _evened(self, starts: Ints, enqueued: Ints) -> Pieces:
+        """Where only some steps have an exchange, the work that was queued before it is shared among the steps since
+        the last one."""
+        at = self.at(starts)
+        meets, first = np.unique(at[at >= 0], return_index=True)
+        counts = np.diff(meets, prepend=-1)
+        if not (counts > 1).any():
+            return self
+        starts, enqueued = starts[at >= 0][first], enqueued[at >= 0][first]
+        queued = (starts - np.maximum(enqueued, self.start[meets])).clip(0) * (enqueued != NEVER)
+        ahead = np.repeat(meets, counts) - np.arange(meets[-1] + 1)
+        stop = self.stop.copy()
+        stop[: len(ahead)] += np.repeat(queued // counts, counts) * (np.repeat(counts, counts) - ahead) * (ahead > 0)
+        start = np.where(np.append(False, self.start[1:] == self.stop[:-1]), np.roll(stop, 1), self.start)
+        finished = self.finished.copy()
+        finished[len(ahead) :][: int(np.median(counts)) - 1] = False  # Nothing shows when the GPU was done with these.
+        return replace(self, start=np.maximum.accumulate(start), end=stop, stop=stop, finished=finished)
 
     def as_enqueued(self, sides: Sides, numbers: Ints) -> Pieces:
         """The host's work for each of those. What follows a step's last exchange delays the GPU's next step."""

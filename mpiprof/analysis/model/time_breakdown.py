@@ -85,7 +85,7 @@ class TimeBreakdown:
         _enter_bounds(self.start[row], self.stop[row], host)
         _enter_bounds(self.gpu_start[row], self.gpu_stop[row], lane)
         self.steps[row] = summed(host.steps)
-        self.broken[row, host.period[~host.finished]] = True
+        self.broken[row, host.period[~lane.finished]] = True
         self.total[row], self.length[row] = summed(shown.end - shown.start), summed(lane.stop - lane.start)
 
         # A moment goes to the first of these that covers it, so the parts sum to the whole.
@@ -107,7 +107,8 @@ class TimeBreakdown:
             part[row] = in_steps(covered) - so_far
             so_far = so_far + part[row]
 
-        self.blocked[row] = until_next(activity.blocked | (profiler - activity.gpu_compute), lane)
+        held_up = profiler - activity.gpu_compute if shown is host else profiler & activity.unlaunched
+        self.blocked[row] = until_next(activity.blocked | held_up, lane)
         self.in_kernels[row], self.unlaunched[row] = (
             until_next(spans, lane) for spans in (activity.gpu_compute, activity.unlaunched)
         )

@@ -2,8 +2,11 @@
 
 import pytest
 
+from mpiprof.analysis.model.job import read_job
+from mpiprof.trace.store import open_run
+from mpiprof.trace.tables import OWN_DOMAIN, OWN_TIME
 from tests.analysis import step_graphs
-from tests.analysis.simulated import found
+from tests.analysis.simulated import MS, Simulated, found
 from tests.analysis.step_graphs import Plan, Played, saving_between
 
 STEPS, WINDOW = 80, range(3, 13)
@@ -70,3 +73,37 @@ def test_a_slow_network_is_not_charged_for_a_straggler_that_began_with_it(tmp_pa
 def test_a_delay_that_ends_is_not_said_to_begin_where_warm_up_does(tmp_path):
     [finding] = found(Uneven(lambda rank, step: 2.5 if rank == 1 and step <= 11 else 1).report(tmp_path))
     assert "a step until step 11," in finding.message
+
+
+def meeting_every_eighth_step(slow_ms):
+    """A host enqueues a step in 1 ms, and its GPU needs 20. The host waits only for the allreduce."""
+    job, gpus = Simulated(3), [0] * 3
+    for step in range(1, 81):
+        with job.step():
+            job.everyone(1)
+            gpus = [done + (20 + slow_ms * (rank == 1)) * MS for rank, done in enumerate(gpus)]
+            if step % 8 == 0:
+                enqueued, job.now = job.now, gpus
+                job.collective(name="AllReduce", kind="nccl")
+                gpus = list(job.now)
+                for rank in job.ranks:
+                    job.exchanges[rank][-1]["enqueue_ns"] = enqueued[rank]
+    return job
+
+
+def test_gpus_that_meet_only_now_and_then_do_not_stall_there(tmp_path):
+    report = meeting_every_eighth_step(0).report(tmp_path)
+    assert (report.findings, report.step_time.median_ns) == ([], pytest.approx(20 * MS, rel=0.05))
+    [finding] = meeting_every_eighth_step(10).report(tmp_path / "slow").findings
+    assert (finding.rank, finding.cost_fraction) == (1, pytest.approx(1 / 3, abs=0.02))
+
+
+def test_what_mpiprof_does_on_a_host_that_is_far_ahead_takes_nothing_from_its_gpus_steps(tmp_path):
+    job = Uneven(lambda rank, step: 1 + (rank == 1))
+    for rank in job.ranks:
+        for side in job.exchanges[rank]:
+            side["enqueue_ns"] = 0
+        job.event(rank, "nvtx", OWN_TIME, *job.step_ends[rank][15:17], domain=OWN_DOMAIN)
+    job.report(tmp_path)
+    own = read_job(open_run(tmp_path)).own[1]
+    assert own[16] == pytest.approx(own[20], rel=0.1)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from mpiprof.analysis.model.activity import Activity
 from mpiprof.analysis.model.matching import ints
 from mpiprof.analysis.model.spans import Spans
 from mpiprof.trace import stacks
@@ -20,12 +21,16 @@ class Sleeps:
     samples: int  # in the loop
 
 
-def sleeps_of(samples: pl.DataFrame, loop_ns: tuple[int, int] | None, blocked: Spans) -> Sleeps | None:
+def sleeps_of(
+    samples: pl.DataFrame, loop_ns: tuple[int, int] | None, activity: Activity, on_gpu: bool
+) -> Sleeps | None:
+    """A host that is ahead of its GPU may sleep anywhere."""
     if loop_ns is None or samples.is_empty():
         return None
     samples = samples.filter(pl.col("start_ns").is_between(*loop_ns), pl.col("phase").ne_missing(stacks.OWN))
     start = ints(samples["start_ns"])
-    asleep = samples.filter(blocked.within(start, start + 1) == 0, running=False).drop_nulls("function")
+    spans = (activity.unlaunched if on_gpu else Spans.of(start, start + 1)) - activity.host_blocked
+    asleep = samples.filter(spans.within(start, start + 1) > 0, running=False).drop_nulls("function")
     lines = asleep.group_by(Frame._fields).agg(pl.col("dur_ns").sum()).top_k(_MOST_LINES, by="dur_ns")
     whole_ns = int(samples["dur_ns"].sum())
     shares = {Frame(*line): time / whole_ns for *line, time in lines.iter_rows()}
