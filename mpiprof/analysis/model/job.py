@@ -316,7 +316,9 @@ def read_job(run: StoredRun) -> Job:
         lanes.append(lane_of(info.rank, lane, sample, sides, activity, routes))
         upstream[info.rank] = upstream_of(sides, activity.blocked, len(infos))
         facts = facts_of(info, events, sides, shown, resources, phases, run.manifest.exit_code != 0)
-        return replace(facts, sleeps=sleeps_of(events.samples, phases.loop_ns, activity, bool(sides.on_gpu.any())))
+        # Where calls were dropped, a sleep in one of them would pass for any other.
+        samples = events.samples.filter(pl.col("start_ns") >= times.stop[row, times.calls_lost[row]].max(initial=NEVER))
+        return replace(facts, sleeps=sleeps_of(samples, phases.loop_ns, activity, bool(sides.on_gpu.any())))
 
     facts = [account_for(row, *tables) for row, tables in enumerate(parallel.each(load, ranks, run.memory_bytes))]
     times.split_summarised()
