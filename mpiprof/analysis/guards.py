@@ -63,10 +63,11 @@ def _wait_unrecorded(job: Job) -> str | None:
         return None
     rows = np.array(list(sampled))
     shares = np.array([[sleeps.shares.get(line, 0) for line in lines] for sleeps in sampled.values()])
-    counts, usual = np.array([[sleeps.samples] for sleeps in sampled.values()]), -lower_median(-shares)
+    counts = np.array([[sleeps.samples] for sleeps in sampled.values()])
     own = (job.own[rows] * job.scope.judged).sum(axis=1) / max(job.elapsed(job.times.length, job.scope.judged), 1)
+    usual, usual_own = (np.quantile(each, 0.5, axis=0, method="higher") for each in (shares, own))
     # A rank that spends the difference in recorded waits is only quicker.
-    lacking = usual - shares - (np.quantile(own, 0.5, method="higher") - own).clip(0)[:, None]
+    lacking = usual - shares - (usual_own - own).clip(0)[:, None]
     use = job.times.gpu_use[rows][:, job.scope.judged]
     if np.isfinite(use).any():  # They may only be waiting for their own GPUs, for as long as those are busy.
         lacking = np.minimum(lacking, 1 - np.nanmean(use))

@@ -21,6 +21,7 @@ def coverage_of(job: Job) -> Coverage:
     dropped = times.broken[rows] & np.logical_or.accumulate(scope.loop[::-1])[::-1] & ~scope.warm_up
     loop = scope.loop | dropped.any(axis=0)
     length = times.length[rows].max(axis=0, initial=0)
+    most_unseen = (1 - thresholds.CLEAR_COVERAGE) * length
     blind: list[tuple[Mask, list[int], str]] = []
 
     def add(cells: Mask, reason: str) -> None:
@@ -40,13 +41,13 @@ def coverage_of(job: Job) -> Coverage:
     add(times.untimed[rows], remedies.UNTIMED_ON_GPU)
     add(times.unseen[rows] | dropped, "events were dropped there; a larger --max-size keeps them")
     if job.run.overview:
-        between = times.length[rows] - times.total[rows] > (1 - thresholds.CLEAR_COVERAGE) * length
+        between = times.length[rows] - times.total[rows] > most_unseen
         add(between, "much time lies between the steps, where the summaries do not show waiting")
     add(
-        times.unmatched[rows] > (1 - thresholds.CLEAR_COVERAGE) * length,
+        times.unmatched[rows] > most_unseen,
         "ranks were blocked in exchanges whose other sides are missing, or in one-sided calls",
     )
-    polls, lost = times.polling[rows] > (1 - thresholds.CLEAR_COVERAGE) * length, times.calls_lost[rows]
+    polls, lost = times.polling[rows] > most_unseen, times.calls_lost[rows]
     usually_polls = 2 * (polls & ~lost).sum(axis=1, keepdims=True) > (~lost).sum(axis=1, keepdims=True)
     add(
         polls | (lost & usually_polls),  # Summaries take such pauses for work.

@@ -89,3 +89,9 @@ def stretches(numbers: Ints, lasts: Ints | None = None) -> list[tuple[int, int]]
     """The first and last of each unbroken run of `numbers`, each of which may itself reach to its entry in `lasts`."""
     runs = Spans.of(numbers, (numbers if lasts is None else lasts) + 1)
     return list(zip(runs.starts.tolist(), (runs.ends - 1).tolist(), strict=True))
+
+
+def first_to_last(chosen: Mask) -> Mask:
+    """The chosen, and all that lie between them."""
+    between: Mask = np.logical_or.accumulate(chosen) & np.logical_or.accumulate(chosen[::-1])[::-1]
+    return between

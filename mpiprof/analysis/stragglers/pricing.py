@@ -11,7 +11,7 @@ from mpiprof.analysis import thresholds
 from mpiprof.analysis.model.job import Job
 from mpiprof.analysis.model.replay.lanes import ARRIVAL, Lane
 from mpiprof.analysis.model.replay.overlap import may_hide_work, profile, stretch_sums, true_share
-from mpiprof.analysis.model.spans import Floats, Ints, Mask
+from mpiprof.analysis.model.spans import Floats, Ints, Mask, first_to_last
 from mpiprof.analysis.stragglers.cpu_contention import queued_in_transfers
 from mpiprof.analysis.stragglers.lateness import Delay, noise
 
@@ -104,7 +104,7 @@ def measured_difference(job: Job, late: Mask, besides: Floats | float = 0) -> fl
     rows = job.scope.rows
     length, steps = np.median(job.times.length[rows], axis=0), job.times.steps[rows].max(axis=0)
     if not job.has_steps:  # Rounds may be unlike parts of an iteration, so only whole stretches can be compared.
-        span = np.logical_or.accumulate(late) & np.logical_or.accumulate(late[::-1])[::-1] & job.scope.judged
+        span = first_to_last(late) & job.scope.judged
         if (usual & ~span).sum() >= thresholds.ENOUGH_PERIODS:
             return max(float((length - (length - besides)[usual & ~span].mean())[span].sum()), 0)
     return max(float((length - np.median(((length - besides) / np.maximum(steps, 1))[usual]) * steps)[late].sum()), 0)

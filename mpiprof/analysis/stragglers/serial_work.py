@@ -6,6 +6,7 @@ import numpy as np
 
 from mpiprof.analysis import thresholds
 from mpiprof.analysis.model.job import Job
+from mpiprof.analysis.model.spans import first_to_last
 from mpiprof.analysis.stragglers import pricing
 from mpiprof.analysis.stragglers.lateness import OCCASIONAL, STEADY, Delay
 
@@ -26,7 +27,7 @@ def serial_work(job: Job) -> Delay | None:
         return None
     own = job.own[first] * judged
     late = own >= thresholds.MOST * np.average(own, weights=own)  # the periods that hold its work
-    span = judged & np.logical_or.accumulate(late) & np.logical_or.accumulate(late[::-1])[::-1]
+    span = judged & first_to_last(late)
     pattern, late = (STEADY, span) if late.sum() >= thresholds.CLEAR_COVERAGE * span.sum() else (OCCASIONAL, late)
     return Delay(pattern, np.array([first]), late[None], (own * late)[None], is_serial=True)
 
