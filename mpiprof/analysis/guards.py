@@ -96,7 +96,11 @@ def _all_blocked(job: Job) -> str | None:
 
 
 def _exposed(job: Job) -> Floats:
-    """In each period, the share of the ranks' waits that no GPU is seen to compute through."""
+    """In each period, the share of the ranks' waits that no GPU computes through. Where no kernels show that, they are
+    taken to hide as much time in a step as they usually do in the window."""
     times, rows = job.times, job.scope.rows
-    share = np.minimum(times.waiting[rows].sum(axis=0) / np.maximum(times.held[rows].sum(axis=0), 1), 1)
-    return np.where(times.kernels[rows].any(axis=0), share, 1)
+    held, steps = np.maximum(times.held[rows].sum(axis=0), 1), np.maximum(times.steps[rows].max(axis=0), 1)
+    hidden, traced = held - times.waiting[rows].sum(axis=0), times.kernels[rows].any(axis=0)
+    usual = np.median((hidden / steps)[shown]) if (shown := traced & job.scope.judged).any() else 0
+    share: Floats = np.clip(1 - np.where(traced, hidden, usual * steps) / held, 0, 1)
+    return share

@@ -28,6 +28,14 @@ def test_a_fault_from_step_21_has_its_rank_its_cause_and_no_innocent_line(tmp_pa
     assert finding.evidence.get("frame", {}).get("function") == function
 
 
+def test_a_link_that_turns_slow_under_all_to_alls_is_found(tmp_path):
+    job = [JOBS / "training.py", "alltoall", "--steps", 50, "--fault", "link", "--by", 30, "--from-step", 21]
+    report = analyse(recorded_on_gpus(tmp_path, *torchrun(2, *job))[0])
+    [finding] = found(report, "slow_network")
+    assert (finding.evidence["since_step"], finding.evidence["groups"][0]["ranks"]) == (21, [0, 1])
+    assert report.groups[0].name == "default" and report.groups[0].bus_bytes_per_second < 20e9 / 10
+
+
 @pytest.mark.timing
 @pytest.mark.parametrize(("cause", "line"), [("synchronize", 17), pytest.param("host", 22, marks=pytest.mark.thorough)])
 def test_an_idle_gpu_has_the_line_that_leaves_it_so(tmp_path, cause, line):

@@ -1,5 +1,6 @@
 """Builds runs, and parts of them, from tables and files written out in a test."""
 
+from dataclasses import replace
 from unittest import mock
 
 from mpiprof.readers.recorded import recorder
@@ -16,7 +17,10 @@ from mpiprof.trace.store import open_run, write_rank
 def with_meaning(trace):
     """A test gives only names and times, as format 1 did. This adds the ids and the meaning that a reader would."""
     with mock.patch.object(format_1, "with_waits", lambda trace: trace):  # Its waits are as it gives them.
-        return format_1.upgraded(trace)
+        upgraded = format_1.upgraded(trace)
+    if trace.exchanges["fused"].any():  # Format 1 had no batches of NCCL's. The rows keep their order.
+        return replace(upgraded, exchanges=upgraded.exchanges.with_columns(trace.exchanges["fused"].fill_null(False)))
+    return upgraded
 
 
 def stored_run(directory, traces, **manifest):

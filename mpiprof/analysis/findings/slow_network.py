@@ -12,6 +12,11 @@ from mpiprof.analysis.stragglers.network import slow_transfers
 from mpiprof.text import formats, wording
 
 _NAMED, _LISTED = 3, 100
+_IN_SUMMARIES = (
+    "Only summaries cover those steps. They cannot tell which link it is, nor rule out a straggler that changes within "
+    "each step."
+)
+_UNTIMED = "These transfers are not timed one by one, so mpiprof cannot tell which link it is, or whether they grew."
 
 
 def find(job: Job) -> Iterator[Finding]:
@@ -46,9 +51,9 @@ def find(job: Job) -> Iterator[Finding]:
     if not groups:
         message = (
             f"The network seems slow: every rank is blocked for {slow.times_slower:.1f} times as long as usual, which "
-            f"adds {delay}{words}{price}. Only summaries cover those steps. They cannot tell which link it is, nor "
-            "rule out a straggler that changes within each step."
+            f"adds {delay}{words}{price}. "
         )
+        message += _IN_SUMMARIES if job.times.calls_lost[:, slow.late].any() else _UNTIMED
     yield Finding(
         kind=SLOW_NETWORK,
         cost_fraction=cost,

@@ -73,6 +73,14 @@ class RankFacts:
     sleeps: Sleeps | None = None
 
 
+@dataclass(frozen=True)
+class Pauses:
+    """The parts of a rank's `Activity` that its samples and ranges are held against."""
+
+    host_blocked: Spans
+    unlaunched: Spans
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     run: StoredRun
@@ -196,34 +204,33 @@ class Job:
         return caused_waits(self.times, self.scope, self.own)
 
     @cached_property
-    def host_blocked(self) -> Callable[[int], Spans]:
+    def pauses(self) -> Callable[[int], Pauses]:
         """For a row. It reads the rank again, so it is for the few that a finding is about."""
 
         @lru_cache(_RANKS_REMEMBERED)
-        def of_row(row: int) -> Spans:
+        def of_row(row: int) -> Pauses:
             rank, matcher = int(self.times.ranks[row]), self.matcher
-            return activity_of(Events(self.run, rank), matcher.match(rank, matcher.read(rank))).host_blocked
+            activity = activity_of(Events(self.run, rank), matcher.match(rank, matcher.read(rank)))
+            return Pauses(activity.host_blocked, activity.unlaunched)
 
         return of_row
 
     def starved_ns(self, row: int, periods: Mask, peers: Sequence[int]) -> float:
         """How much longer than its peers' a rank's GPU stood idle for want of work.
 
-        A host that waits for its own GPU enqueues late too, but leaves it busy. A sample of that covers many steps.
+        A host that waits for its own GPU enqueues late too, but leaves it busy. A sample of that covers many steps, so
+        the peers' idle time counts only as far as they were not late themselves in other steps.
         """
-        times, rows, judged = self.times, [row, *peers], self.scope.judged
-
-        def extra(part: Floats) -> float:
-            sums = part.sum(axis=1)
-            return float(sums[0] - np.median(sums[1:]))
-
-        late, use = extra(times.unlaunched[rows][:, periods]), times.gpu_use[rows]
-        known = judged & np.isfinite(use).all(axis=0)
-        if 2 * (known & periods).sum() <= periods.sum() or len({self.facts[each].info.gpu for each in rows}) < len(
-            rows
-        ):
-            return late
-        return min(late, extra(((1 - use) * times.length[rows])[:, known]))
+        times, rows = self.times, [row, *peers]
+        late = times.unlaunched[rows] - np.median(times.unlaunched[peers], axis=0)
+        use, late_ns = times.gpu_use[rows], float(late[0, periods].sum())
+        known = self.scope.judged & np.isfinite(use).all(axis=0)
+        shares_a_gpu = len({self.facts[each].info.gpu for each in rows}) < len(rows)
+        if 2 * (known & periods).sum() <= periods.sum() or shares_a_gpu:
+            return late_ns
+        idle = ((1 - use) * times.length[rows])[:, known].sum(axis=1)
+        their_turns = (late[1:] - late[0]).clip(0)[:, known].sum(axis=1)
+        return min(late_ns, float(idle[0] - np.median((idle[1:] - their_turns).clip(0))))
 
     def share(self, time_ns: float, periods: Mask, besides_ns: float = 0) -> float:
         """Of the wall time of `periods`, or of the whole run if it has no loop, without mpiprof's."""

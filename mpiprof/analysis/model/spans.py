@@ -74,6 +74,9 @@ class Spans:
             return np.zeros(len(starts), np.int64)
         return self._before(ends) - self._before(starts)
 
+    def holds(self, times: Ints) -> Mask:
+        return self.within(times, times + 1) > 0
+
     @cached_property
     def _lengths_before(self) -> Ints:
         return np.append(0, np.cumsum(self.ends - self.starts))

@@ -17,6 +17,8 @@ from mpiprof.trace import counter_names, operations
 from mpiprof.trace.overview import Overview
 from mpiprof.trace.tables import OWN_TIME, TRACER_WINDOW
 
+_IS_DEALT = pl.col("role").eq_missing("recv") | pl.col("operation").eq_missing(operations.ALL_TO_ALL)
+
 
 class TimeBreakdown:
     """Arrays of `[row of a rank][period]`. Times are in nanoseconds."""
@@ -59,6 +61,7 @@ class TimeBreakdown:
         self.gpu_use = zeros() + np.nan  # as a share
 
         self.tiny_allreduces, self.in_tiny_allreduces = zeros(), zeros()
+        self.dealt = zeros()  # the bytes that other ranks sent to its GPU in particular
         self.held = zeros()  # this rank's waits
         self.awaited = zeros().astype(np.int32) + NOBODY  # the row that it waited longest for
         self.inflicted = zeros()  # all other ranks' waits for this one
@@ -140,6 +143,9 @@ class TimeBreakdown:
         self.on_gpu[row, period[(period >= 0) & sides.on_gpu]] = True
         self.in_window[row, period[(period >= 0) & (sides.table["kind"] == "kernel").to_numpy()]] = True
         size = ints(sides.table["bytes"])
+        if sides.on_gpu.any():
+            dealt = sides.on_gpu & (period >= 0) & sides.table.select(_IS_DEALT).to_series().to_numpy()
+            self.dealt[row] = np.bincount(period[dealt], size[dealt].clip(0), self.periods)
         tiny = (period >= 0) & (size >= 0) & (size <= thresholds.TINY_ALLREDUCE_BYTES) & (sides.end != NEVER)
         if tiny.any():
             unfused = pl.col("operation").eq_missing(operations.ALL_REDUCE) & ~pl.col("fused")

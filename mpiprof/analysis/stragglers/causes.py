@@ -134,6 +134,12 @@ class Suspect:
             ratio = round(size / max(usual_size, 1), 2)
             reason = f"Its GPU has more to compute: its model's inputs are {ratio} times the usual."
             return Cause("compute", reason, _SHARE_THE_WORK, {"input_size_ratio": ratio})
+        dealt, usually_dealt = self._sums(times.dealt)
+        if not is_another_stage and dealt > usually_dealt * (1 + MOST * delay / 2) > 0:
+            ratio = round(dealt / usually_dealt, 2)
+            reason = f"Its GPU has more to compute: it is sent {ratio} times the usual data, as a popular expert is."
+            remedy = "Balance what the ranks are sent: the router's load, or the placing of the experts."
+            return Cause("compute", reason, remedy, {"received_bytes_ratio": ratio})
         if not is_another_stage and self._runs_more_kernels():
             return Cause("compute", f"Its GPU runs more kernels than the others'{seen}.", _SHARE_THE_WORK)
         if np.isnan(size + usual_size):

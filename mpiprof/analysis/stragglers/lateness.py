@@ -17,6 +17,7 @@ from mpiprof.analysis.model.spans import Floats, Ints, Mask
 from mpiprof.analysis.thresholds import ENOUGH_PERIODS
 
 STEADY, OCCASIONAL, ROTATING = "steady", "occasional", "rotating"
+_LONGEST_CYCLE = 24
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,10 @@ def steady_delays(own: Floats, length: Floats, floor_ns: float) -> list[Delay]:
         else:
             late = slow_stretch(own[row], usual[row], least, len(own))
         if late.any():
-            # Cured, it would still vary as its peers do.
-            reach = 2 * noise(usual[row])
-            natural = np.clip(excess - _typical(excess[late]), -reach, reach)
+            # Cured, it would still vary as its peers do. But a delay may grow with the step's work.
+            reach, work = 2 * noise(usual[row]), usual[row] - usual[row, late].mean()
+            growth = max(work[late] @ excess[late], 0) / max(work[late] @ work[late], 1) * work
+            natural = np.clip(excess - growth - _typical((excess - growth)[late]), -reach, reach)
             amount = excess - natural + natural[late].mean()
             delays.append(Delay(STEADY, np.array([row]), late[None], (np.maximum(amount, 0) * late)[None]))
     # Where most are slow at once, they are the norm.
@@ -153,6 +155,14 @@ def at_its_best(times: Floats) -> float:
     size = min(ENOUGH_PERIODS, len(times))
     blocks = np.median(times[: len(times) // size * size].reshape(-1, size), axis=1)
     return float(min(np.quantile(blocks, 0.1, method="lower"), blocks[0], blocks[-1]))
+
+
+def on_average(times: Floats) -> float:
+    """Over stretches that hold whole cycles of unlike steps; of those the median, which no stall changes."""
+    if (most := min(len(times) // 3, _LONGEST_CYCLE)) < 2:
+        return float(np.median(times))
+    size = min(range(most, most // 2, -1), key=lambda lag: np.abs(times[lag:] - times[:-lag]).mean())
+    return float(np.median(np.convolve(times, np.ones(size) / size, "valid")))
 
 
 def noise(times: Floats) -> float:

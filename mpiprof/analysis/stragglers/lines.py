@@ -91,9 +91,7 @@ class Samples:
     def line_of(self, starts: Ints, ends: Ints) -> Line | None:
         """The line that most of the samples in these calls are on."""
         times = ints(self._here["start_ns"])
-        inside = self._here.filter(Spans.of(starts, ends).within(times, times + 1) > 0, role=LOOP).drop_nulls(
-            "function"
-        )
+        inside = self._here.filter(Spans.of(starts, ends).holds(times), role=LOOP).drop_nulls("function")
         lines = inside.group_by(*_FUNCTION, "line").agg(pl.len(), here=_TIME.sum(), excess=_TIME.sum())
         # A sample may be read just after the call has returned, so a few prove nothing.
         lead = 2 * pl.col("len").cast(pl.Int64) - len(inside)
@@ -102,15 +100,19 @@ class Samples:
 
     def _best(self, of_role: pl.Expr, delay_ns: float) -> Line | None:
         named = self._both.filter(of_role).drop_nulls("function")
-        lines = named.group_by(*_FUNCTION, "line").agg(_VARIANCE.sum(), excess=_TIME.sum(), here=_TIME.clip(0).sum())
+        lines = named.group_by(*_FUNCTION, "line").agg(
+            _VARIANCE.sum(), excess=_TIME.sum(), here=_TIME.clip(0).sum(), starving=_TIME.filter("starves").sum()
+        )
         # A function's time may be spread over its lines. The script as a whole is no place.
         scope = pl.when(pl.col("function") == "<module>").then("line")
         of_function = lines.with_columns(
-            pl.col("excess", "variance", "here").sum().over(*_FUNCTION, scope), own=_EXCESS
+            pl.col("excess", "variance", "here", "starving").sum().over(*_FUNCTION, scope), own=_EXCESS
         )
         is_sure = _EXCESS.ge(MOST * delay_ns) & _EXCESS.ge(LINE_SIGMAS * _VARIANCE.sqrt()) & _EXCESS.gt(0)
+        # A host that waits for its own GPU loses only its lead. The line that leaves the GPU without work comes first.
+        starves = pl.col("starving") >= MOST * delay_ns
         for candidates in (lines.with_columns(own=_EXCESS), of_function):
-            found = candidates.filter(is_sure).sort(_EXCESS / _VARIANCE.sqrt(), "own", "line", descending=True)
+            found = candidates.filter(is_sure).sort(starves, _EXCESS / _VARIANCE.sqrt(), "own", "line", descending=True)
             if len(found):
                 return self._described(found.row(0, named=True))
         return None
@@ -153,9 +155,11 @@ def _samples(job: Job, stretch: Stretch, with_waits: bool, among: int = 1) -> pl
     # A sample that stands for many ticks is no less sure than so many samples. Ticks lengthen in a long run.
     table = table.with_columns(tick=pl.col("dur_ns").rolling_median(_NEIGHBOURS, min_samples=1, center=True))
     start = ints(table["start_ns"])
-    inside = stretch.spans.within(start, start + 1) > 0
+    inside, table = stretch.spans.holds(start), table.with_columns(starves=False)
     if len(table) and not with_waits:
-        inside &= (job.host_blocked(stretch.row).within(start, start + 1) == 0) | (table["role"] != LOOP).to_numpy()
+        pauses = job.pauses(stretch.row)
+        inside &= ~pauses.host_blocked.holds(start) | (table["role"] != LOOP).to_numpy()
+        table = table.with_columns(starves=pauses.unlaunched.holds(start))
     table, scale = table.filter(inside, pl.col("phase").ne_missing(stacks.OWN)), stretch.count * among
     return table.select(
         *_FUNCTION,
@@ -164,6 +168,7 @@ def _samples(job: Job, stretch: Stretch, with_waits: bool, among: int = 1) -> pl
         "stack",
         "phase",
         "start_ns",
+        "starves",
         time=pl.col("dur_ns") / scale,
         variance=pl.col("dur_ns") * pl.col("tick") / scale**2,
     )

@@ -20,7 +20,7 @@ from mpiprof.analysis.thresholds import ENOUGH_PERIODS
 
 @dataclass(frozen=True)
 class SlowTransfers:
-    routes: list[Route]  # none where only the summaries show it
+    routes: list[Route]  # none where only the ranks' time in transfers shows it
     late: Mask
     times_slower: float
     delay_ns: float  # the most that one route lost
@@ -31,7 +31,7 @@ class SlowTransfers:
 def slow_transfers(job: Job) -> SlowTransfers | None:
     excess = _excess_by_route(job)
     known = np.max([np.zeros(job.times.periods), *excess.values()], axis=0)
-    blocked, summarised = _excess_in_summaries(job, known)
+    blocked, summarised = _excess_off_routes(job, known)
     if not excess and not summarised.any():
         return None
     routes = {key: job.groups.routes[key] for key in excess}
@@ -78,15 +78,14 @@ def _excess_by_route(job: Job) -> dict[int, Floats]:
         used = judged & (route.calls > 0)
         if used.sum() < ENOUGH_PERIODS or (crowded and not route.on_gpu) or not _shows_transfers(job, route):
             continue
-        size, calls = (float(np.median((part / steps)[used])) for part in (route.bytes, route.calls))
         # Only periods with the route's usual traffic show whether it is slow.
-        is_usual = (
-            used & np.isclose(route.bytes / steps, size, rtol=0.1) & np.isclose(route.calls / steps, calls, rtol=0.1)
-        )
-        if is_usual.sum() >= ENOUGH_PERIODS and size:
+        load = np.array([route.bytes / steps, route.calls / steps, route.largest])
+        usual_load = np.median(load[:, used], axis=1, keepdims=True)
+        is_usual = used & np.isclose(load, usual_load, rtol=0.1).all(axis=0)
+        if is_usual.sum() >= ENOUGH_PERIODS and usual_load[0]:
             places = len({hosts.get(rank) for rank in route.ranks})
-            traffic = np.maximum(route.bytes / size, route.calls / calls) * used
-            alike[route.is_message, len(route.ranks), places, size, calls].append((key, is_usual, traffic))
+            traffic = (load / np.maximum(usual_load, 1e-9)).max(axis=0) * steps * used
+            alike[route.is_message, len(route.ranks), places, usual_load.tobytes()].append((key, is_usual, traffic))
     excess = {}
     for members in alike.values():
         times = {key: (job.groups.routes[key].transfer / steps)[is_usual] for key, is_usual, _ in members}
@@ -109,17 +108,21 @@ def _shows_transfers(job: Job, route: Route) -> bool:
     return len(job.facts) >= job.run.manifest.size or 0 < route.size <= len(route.ranks)
 
 
-def _excess_in_summaries(job: Job, known: Floats) -> tuple[Floats, Floats]:
-    """The time for which even the rank that waited least was blocked; and if events were dropped, how much of it was
-    extra. `known` is what the other steps' events show of that."""
+def _excess_off_routes(job: Job, known: Floats) -> tuple[Floats, Floats]:
+    """The time in transfers of the rank that had least; and if no route has most of it, how much of it was extra. That
+    is so where events were dropped, or tensors are fused. `known` is what the routes show of it."""
     times, rows = job.times, job.scope.rows
     used = job.scope.judged & ~times.kernels.any(axis=0)  # Kernels would hide a part.
     lost, excess = used & times.calls_lost.any(axis=0), np.zeros(times.periods)
-    if used.sum() < ENOUGH_PERIODS or not lost.any() or len(rows) < job.run.manifest.size:
-        return excess, excess
-    if not times.on_gpu[:, lost].any() and stalled_shares(job, lost).max() > thresholds.CONTENDED:
+    if used.sum() < ENOUGH_PERIODS or len(rows) < job.run.manifest.size:
         return excess, excess
     blocked, steps = job.least_blocked, np.maximum(times.steps.max(axis=0), 1)
+    if not lost.any() and (job.matcher.clocks_are_bounded or not job.traffic.matrix()):
+        blocked = (times.transfer - times.unattributed)[rows].min(axis=0).clip(0)
+        on_routes = sum(route.transfer[used].sum() for route in job.groups.routes.values())
+        lost = used & (on_routes < thresholds.MOST * blocked[used].sum())
+    if not lost.any() or (not times.on_gpu[:, lost].any() and stalled_shares(job, lost).max() > thresholds.CONTENDED):
+        return excess, excess
     each, work = (blocked / steps)[used], (job.own[rows].max(axis=0) / steps)[used]
     usual = at_its_best(each - (known / steps)[used])
     # Longer work makes longer bubbles, and may have more to send.

@@ -56,7 +56,7 @@ def _time_by_name(job: Job, row: int, periods: Mask) -> pl.DataFrame:
     traced, on_gpu = kind.is_in(_TRACED_KINDS).to_numpy(), kind.is_in(GPU_KINDS).to_numpy()
 
     chosen, gpu_periods = Spans.of(starts, stops), (times.gpu_start[row, periods], times.gpu_stop[row, periods])
-    blocked = job.host_blocked(row) if len(rows) else chosen
+    blocked = job.pauses(row).host_blocked if len(rows) else chosen
     outside = (chosen | blocked).within(start, end) - blocked.within(start, end)
     time = np.where(on_gpu, Spans.of(*gpu_periods).within(start, end), outside)
     # Collectives are recorded all through the run, so they do not show where the window is either.

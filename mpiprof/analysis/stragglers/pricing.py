@@ -8,12 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from mpiprof.analysis import thresholds
+from mpiprof.analysis.model.blame import lower_median
 from mpiprof.analysis.model.job import Job
 from mpiprof.analysis.model.replay.lanes import ARRIVAL, Lane
 from mpiprof.analysis.model.replay.overlap import may_hide_work, profile, stretch_sums, true_share
 from mpiprof.analysis.model.spans import Floats, Ints, Mask, first_to_last
 from mpiprof.analysis.stragglers.cpu_contention import queued_in_transfers
-from mpiprof.analysis.stragglers.lateness import Delay, noise
+from mpiprof.analysis.stragglers.lateness import Delay, noise, on_average
+from mpiprof.analysis.thresholds import ENOUGH_PERIODS
 
 _CELLS_COMPARED = 20
 
@@ -105,9 +107,9 @@ def measured_difference(job: Job, late: Mask, besides: Floats | float = 0) -> fl
     length, steps = np.median(job.times.length[rows], axis=0), job.times.steps[rows].max(axis=0)
     if not job.has_steps:  # Rounds may be unlike parts of an iteration, so only whole stretches can be compared.
         span = first_to_last(late) & job.scope.judged
-        if (usual & ~span).sum() >= thresholds.ENOUGH_PERIODS:
+        if (usual & ~span).sum() >= ENOUGH_PERIODS:
             return max(float((length - (length - besides)[usual & ~span].mean())[span].sum()), 0)
-    return max(float((length - np.median(((length - besides) / np.maximum(steps, 1))[usual]) * steps)[late].sum()), 0)
+    return max(float((length - on_average(((length - besides) / np.maximum(steps, 1))[usual]) * steps)[late].sum()), 0)
 
 
 def without_overlap(job: Job, delay: Delay, delays: list[Delay]) -> Delay:
@@ -116,7 +118,8 @@ def without_overlap(job: Job, delay: Delay, delays: list[Delay]) -> Delay:
     hidden, shown = late & job.overlapped, late & ~job.overlapped
     largest = delay.amount.max(axis=0)
     cells = _beside_peers(job, delay, np.flatnonzero(hidden & job.playable))
-    if not largest[hidden].any() or 2 * sum(may_hide_work(*cell) for cell in cells) < len(cells):
+    is_queued = 2 * sum(may_hide_work(*cell) for cell in cells) >= len(cells)
+    if not largest[hidden].any() or not (is_queued or _peers_seem_to_work_less(job, delay)):
         return delay
     at_other_times = [other for other in delays if 2 * (other.periods & late).sum() <= late.sum()]
     besides = -cure(job, at_other_times).min(axis=0)
@@ -124,21 +127,36 @@ def without_overlap(job: Job, delay: Delay, delays: list[Delay]) -> Delay:
         apparent = largest / steps
         share = (apparent[shown].mean() + _change_since(job, apparent, hidden, shown)) / apparent[hidden].mean()
     elif (grown := measured_difference(job, late, besides)) is not None:
-        usual, own = without(job, late | (besides > 0)), job.own[delay.rows] / steps
-        if usual.any() and job.overlapped[usual].all():  # A rank whose own work did not grow is not why the steps did.
-            growth = (own - np.median(own[:, usual], axis=1, keepdims=True)) * steps * delay.late
-            grown = min(grown, growth.max(axis=0).sum()) if 2 * growth.max(axis=0).sum() < grown else grown
+        # A rank whose own work did not grow is not why the steps did. Nor is one that only hides less of it.
+        if (usual := without(job, late | (besides > 0) | ~job.overlapped)).any():
+            parts = (part[delay.rows] / steps for part in (job.own, job.times.length - job.times.held))
+            each = [(part - np.median(part[:, usual], axis=1, keepdims=True)) * steps * delay.late for part in parts]
+            growth = np.min(each, axis=0).max(axis=0).sum()
+            grown = growth if 2 * growth < grown else grown
         share = grown / largest.sum()
     elif not job.has_steps or (share := _by_ratio(delay, cells)) is None:
         return replace(delay, is_upper_bound=True)
     return replace(delay, amount=delay.amount * np.where(hidden, np.clip(share, 0, 1), 1))
 
 
+def _peers_seem_to_work_less(job: Job, delay: Delay) -> bool:
+    """Than they do in the steps without the delay, or than their kernels show."""
+    times, judged, hidden = job.times, job.scope.judged, delay.periods & job.overlapped
+    peers = np.setdiff1d(peers_of(job, delay.rows), delay.rows)
+    if not len(peers):
+        return False
+    steps = np.maximum(times.steps[peers], 1)
+    own, kernels = (lower_median(part[peers] / steps) for part in (job.own, times.in_kernels))
+    known = (own[judged & job.overlapped & ~delay.periods], kernels[judged & ~job.overlapped])
+    lacking = max((on_average(each) for each in known if len(each)), default=0) - own[hidden].mean()
+    return bool(lacking > thresholds.MAY_BE_HIDDEN * (delay.amount.max(axis=0) / steps[0])[hidden].mean())
+
+
 def _change_since(job: Job, apparent: Floats, hidden: Mask, shown: Mask) -> float:
     """Of a delay, from the steps next to those that show it to all `hidden` ones: as far as step time changed too."""
     rows, periods = job.scope.rows, np.flatnonzero(hidden)
     length = np.median(job.times.length[rows] / np.maximum(job.times.steps[rows], 1), axis=0)
-    near = periods[np.argsort(np.abs(periods - np.median(np.flatnonzero(shown))))[: thresholds.ENOUGH_PERIODS]]
+    near = periods[np.argsort(np.abs(periods - np.median(np.flatnonzero(shown))))[:ENOUGH_PERIODS]]
     of_step, of_delay = (float(each[periods].mean() - np.median(each[near])) for each in (length, apparent))
     if of_step * of_delay <= 0 or abs(of_step) <= 2 * noise(length[periods]):
         return 0
@@ -175,7 +193,7 @@ def _spread(job: Job, row: int, change: Floats) -> Floats:
         if usual is None:
             extra = np.clip(lane.aside / np.maximum(lane.work, 1), 1e-6, 1)
         else:
-            extra = np.clip(1 - usual / np.maximum(stretch_sums(lane, lane), 1), 1e-6, 1)
+            extra = np.clip(1 - usual / np.maximum(stretch_sums(lane, lane.work, lane), 1), 1e-6, 1)
         if (weights * extra)[is_late].sum() > thresholds.MOST * -change[row, late].sum():
             weights *= np.where(is_late, extra, 1)
     sums = np.bincount(lane.period + 1, weights, job.times.periods + 1)[1:]
@@ -193,9 +211,13 @@ def _usual_work(job: Job, row: int, late: Mask, change: Floats) -> Floats | None
     peers = [peer for peer in peers_of(job, np.array([row])) if job.stages[peer] == job.stages[row]]
     peers = [peer for peer in peers if (change[peer, late] >= 0).all()]
     if peers and not job.may_have_stages:
+        peers.sort(key=lambda peer: -job.own[peer, late & job.overlapped].sum())  # Least is hidden where most shows.
         # Stretches are compared by their number, so the peer should have as many exchanges.
         peer = min(peers[:_CELLS_COMPARED], key=lambda peer: abs(_arrivals(job.lanes[peer]) - _arrivals(lane)))
-        return stretch_sums(job.lanes[peer], lane)
+        other, is_hidden = job.lanes[peer], np.append(job.overlapped, False)[lane.period]
+        # Where one of them has longer transfers in a stretch, it did that much of its work behind them.
+        behind = stretch_sums(other, other.transfer, lane) - stretch_sums(lane, lane.transfer, lane)
+        return stretch_sums(other, other.work, lane) + behind * is_hidden
     # A step with kernels shows work that is hidden in one without, so like is compared with like where there is any.
     alike = past & (job.overlapped == (job.overlapped[late].mean() > thresholds.MOST))
     past = alike if alike.any() else past

@@ -2,7 +2,7 @@ import pytest
 
 from mpiprof.trace import counter_names as counters
 from mpiprof.trace.tables import GARBAGE_COLLECTION, INPUT, OWN_DOMAIN, TRACER_WINDOW
-from tests.analysis.simulated import MS, found, training
+from tests.analysis.simulated import MS, found, gpu_training, training
 
 
 def verdict(job, directory):
@@ -124,3 +124,17 @@ def test_a_rank_that_begins_to_queue_is_charged_for_the_peers_that_it_slows(tmp_
     [finding] = found(report)
     assert (finding.cause, found(report, "slowdown")) == ("cpu_contention", [])
     assert finding.cost_fraction == pytest.approx(40 * 20 / (39 * 11 + 40 * 31), abs=0.005)
+
+
+@pytest.mark.parametrize(("host_ms", "gpu_ms", "cause"), [(30, 0, "gc"), (0, 30, "compute")])
+def test_a_delay_that_goes_round_is_the_hosts_if_all_gpus_idle_in_turn(tmp_path, host_ms, gpu_ms, cause):
+    job = gpu_training(
+        4,
+        81,
+        after=lambda job, step: job.own(step % 4, host_ms, GARBAGE_COLLECTION),
+        ms=lambda rank, step: 20 + gpu_ms * (rank == step % 4),
+    )
+    for rank in job.ranks:
+        job.counter(rank, counters.GPU_USE, 100 * (1 - host_ms / 4 / 51))
+    [finding] = found(job.report(tmp_path, lambda rank: {"gpu": f"GPU-{rank}"}))
+    assert (finding.evidence["pattern"], finding.cause) == ("rotating", cause)

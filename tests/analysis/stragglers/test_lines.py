@@ -117,3 +117,16 @@ def test_a_loop_that_waits_for_the_thread_that_makes_its_batch_waits_for_input(t
 
     finding = straggler(tmp_path, extra)
     assert (finding.cause, finding.evidence["frame"]) == (cause, SCRUB)
+
+
+def test_the_line_that_leaves_the_gpu_idle_comes_before_the_one_that_waits_for_it(tmp_path):
+    def log(job, step):
+        job.samples = [[sample for sample in samples if sample["function"] != "train"] for samples in job.samples]
+        job.sampled(1, job.now[1] - 50 * MS, "read_loss", running=False)
+        job.code(1, 25, "push_metrics", running=False)
+
+    job = gpu_training(2, 60, log, ms=lambda rank, step: 50)
+    for rank in job.ranks:
+        job.code(rank, 10, "finish")
+    [finding] = found(job.report(tmp_path))
+    assert finding.evidence["frame"]["function"] == "push_metrics"

@@ -107,3 +107,60 @@ def test_what_mpiprof_does_on_a_host_that_is_far_ahead_takes_nothing_from_its_gp
     job.report(tmp_path)
     own = read_job(open_run(tmp_path)).own[1]
     assert own[16] == pytest.approx(own[20], rel=0.1)
+
+
+class RingAttention(Simulated):
+    """Each block is computed while the next is passed round. Only NCCL's times show that, outside the window."""
+
+    def __init__(self, factor):
+        super().__init__(4)
+        self.step_ends = [[] for _ in self.ranks]
+        for step in range(1, STEPS + 1):
+            with self.step():
+                begun = list(self.now)
+                for block in range(3):
+                    self._block(3 * (step - 1) + block, begun, [6 * factor(rank, step) for rank in self.ranks])
+                for rank in self.ranks:
+                    self._compute(rank, 12 * factor(rank, step))
+                self.collective(2, name="AllReduce", kind="nccl")
+            for rank in self.ranks:
+                self.exchanges[rank][-1]["enqueue_ns"] = begun[rank]
+                self.step_ends[rank].append(self.now[rank])
+
+    def _compute(self, rank, ms):
+        self.work(rank, ms, "gemm" if self.steps in WINDOW else None, kind="kernel")
+
+    def _block(self, seq, begun, ms):
+        starts = list(self.now)
+        for rank in self.ranks:
+            sides = {"send": (rank + 1) % 4, "recv": (rank - 1) % 4}
+            end = max(starts[each] for each in (rank, *sides.values())) + MS
+            for role, peer in sides.items():
+                about = {"comm": "cp", "peer": peer, "seq": seq, "fused": True, "enqueue_ns": begun[rank]}
+                self.exchange(rank, role, role.title(), starts[rank], end, "nccl", **about)
+            self._compute(rank, ms[rank])
+            self.now[rank] = max(self.now[rank], end)
+
+
+@pytest.mark.parametrize("first", [1, 30])
+def test_a_rank_that_hides_less_of_its_work_than_the_others_is_not_slow(tmp_path, first):
+    job = RingAttention(lambda rank, step: 1.8 if rank == 2 and step >= first else 1)
+    [finding] = found(job.report(tmp_path))
+    assert finding.rank == 2
+    assert finding.cost_fraction == pytest.approx(saving_between(job, RingAttention(lambda rank, step: 1)), abs=0.01)
+
+
+@pytest.mark.parametrize(("late_ms", "is_clear"), [(0, True), (10, False)])
+def test_a_wait_that_the_window_shows_to_be_hidden_is_no_ground_for_doubt(tmp_path, late_ms, is_clear):
+    """One GPU begins its exchange before its work, and the other after."""
+    job = Simulated(2)
+    for step in range(1, 61):
+        with job.step():
+            begun = job.now[0]
+            job.everyone(20, "gemm" if step in WINDOW else None, kind="kernel")
+            job.work(1, late_ms * (step > 20))
+            job.now[0] = begun
+            job.collective(name="AllReduce", kind="nccl")
+        for sides in job.exchanges:
+            sides[-1]["enqueue_ns"] = begun
+    assert (job.report(tmp_path).verdict_state == "clear") == is_clear

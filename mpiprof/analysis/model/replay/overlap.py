@@ -19,13 +19,13 @@ def profile(lane: Lane, column: Floats, periods: Mask) -> Floats:
     return np.bincount(lane.stretch[inside], column[inside]) / max(len(np.unique(lane.period[inside])), 1)
 
 
-def stretch_sums(lane: Lane, at: Lane) -> Floats:
-    """For each point of `at`, the work of `lane` in the same period and between the same two arrivals."""
+def stretch_sums(lane: Lane, column: Floats, at: Lane) -> Floats:
+    """For each point of `at`, the sum of that column of `lane` in the same period and between the same two arrivals."""
     width = max(lane.stretch.max(initial=0), at.stretch.max(initial=0)) + 1
     keys, groups = np.unique(
         np.concatenate([each.period * width + each.stretch for each in (lane, at)]), return_inverse=True
     )
-    sums: Floats = np.bincount(groups[: len(lane.work)], lane.work, len(keys)).astype(float)[groups[len(lane.work) :]]
+    sums: Floats = np.bincount(groups[: len(column)], column, len(keys)).astype(float)[groups[len(column) :]]
     return sums
 
 
