@@ -66,6 +66,7 @@ def test_batch_in_one_kernel_gives_a_side_for_each_message(merged):
     sides = exchanges(merged(job, windows={1: slice(2, None)}))
     assert_rightly_paired(sides, 16)
     assert sides.filter(rank=1)["event_id"].value_counts()["count"].to_list() == [2] * 8
+    assert sides["fused"].all()
 
 
 @pytest.mark.parametrize("format", ["nsys", "nvprof"])

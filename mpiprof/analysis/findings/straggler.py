@@ -119,7 +119,7 @@ def _finding(job: Job, straggler: Straggler, others: list[int]) -> Finding:
         elif host and cause.name != "blocked":
             remedy = "Compare that host with the others (load, clock speeds, storage), or leave it out."
         if shared is not None and not delay.is_uneven:
-            lead = {"compute": "Sharing", "blocked": "If that stands for work, sharing"}
+            lead = {"compute": "Sharing", "blocked": "If that stands for work, sharing"} if cause.is_sure else {}
             message += f" {lead.get(cause.name, 'If it is work, sharing')} it would save {shared:.0%}."
     return Finding(
         kind=STRAGGLER,

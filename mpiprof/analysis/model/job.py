@@ -299,8 +299,9 @@ def read_job(run: StoredRun) -> Job:
         activity = activity_of(events, sides)
         host = periods.pieces(events, sides.table)
         lane = host.on_gpu(sides, by_step.numbers) if by_step else host
-        # NCCL's own times cover the whole run, in which a host may be far ahead. A tracer's kernels cover a window.
-        shown = lane if (sides.table["kind"] == "nccl").any() else host
+        # A host may be far ahead. NCCL's own times cover the whole run, but a tracer's kernels only a merged one.
+        is_ahead = run.manifest.imported and lane.total_ns > (1 + thresholds.DISTORTING) * host.total_ns
+        shown = lane if is_ahead or (sides.table["kind"] == "nccl").any() else host
         phases = phases_of(events, host, shown, by_step is not None)
         activity = replace(activity, input=activity.input - phases.evaluation)
         times.enter_time(row, host, lane, shown, events, activity, phases.checkpoint | phases.evaluation)

@@ -38,6 +38,10 @@ class Pieces:
     steps: Ints  # how many each stands for
     finished: Mask
 
+    @property
+    def total_ns(self) -> int:
+        return int((self.stop - self.start).sum())
+
     def at(self, times: Ints) -> Ints:
         """The piece that each time is in, or -1."""
         if not len(self.start):
@@ -50,7 +54,16 @@ class Pieces:
         exchange there. `numbers` are those of the run's steps."""
         pieces = self._until_last(sides, sides.end, numbers)
         timed = (sides.table["kind"] == "nccl").to_numpy() & (sides.end != NEVER)
-        return pieces._evened(sides.start[timed], ints(sides.table["enqueue_ns"])[timed])
+        enqueued = ints(sides.table["enqueue_ns"])
+        return pieces._after_backlog(sides, enqueued)._evened(sides.start[timed], enqueued[timed])
+
+    def _after_backlog(self, sides: Sides, enqueued: Ints) -> Pieces:
+        """A capture may begin while the GPU is still at earlier steps, whose launches it lacks."""
+        launched = sides.start[sides.on_gpu & (enqueued != NEVER)]
+        if not len(launched) or not len(self.start):
+            return self
+        done = sides.end[sides.on_gpu & (sides.start < launched[0])].max(initial=NEVER)
+        return replace(self, start=np.append(np.clip(done, self.start[0], self.stop[0]), self.start[1:]))
 
     def _evened(self, starts: Ints, enqueued: Ints) -> Pieces:
         """Where only some steps have an exchange, the work that was queued before it is shared among the steps since

@@ -17,7 +17,7 @@ from mpiprof.trace import counter_names, operations
 from mpiprof.trace.overview import Overview
 from mpiprof.trace.tables import OWN_TIME, TRACER_WINDOW
 
-_IS_DEALT = pl.col("role").eq_missing("recv") | pl.col("operation").eq_missing(operations.ALL_TO_ALL)
+_IS_DEALT = pl.col("role").eq_missing("recv") | pl.col("operation").is_in([operations.ALL_TO_ALL, operations.SEND_RECV])
 
 
 class TimeBreakdown:

@@ -40,6 +40,7 @@ class Cause:
     reason: str  # a sentence
     remedy: str
     evidence: dict[str, Any] = field(default_factory=dict)
+    is_sure: bool = True
 
 
 class Suspect:
@@ -144,7 +145,8 @@ class Suspect:
             return Cause("compute", f"Its GPU runs more kernels than the others'{seen}.", _SHARE_THE_WORK)
         if np.isnan(size + usual_size):
             reason = f"Its GPU is busy for longer{seen}. Whether it has more work or is slower cannot be told."
-            return Cause("compute", reason, "Compare its inputs' sizes with the others', then try it on another GPU.")
+            remedy = "Compare its inputs' sizes with the others', then try it on another GPU."
+            return Cause("compute", reason, remedy, is_sure=False)
         remedy = (
             "Try it on another GPU, and drain this one if the delay stays behind: packed sequences and experts differ "
             "in work at equal sizes."

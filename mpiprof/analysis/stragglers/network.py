@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
+from statistics import median_low
 
 import numpy as np
 
@@ -74,6 +75,7 @@ def _excess_by_route(job: Job) -> dict[int, Floats]:
     steps = np.maximum(job.times.steps.max(axis=0), 1)
     hosts = {facts.info.rank: facts.info.host for facts in job.facts}
     alike: dict[object, list[tuple[int, Mask, Floats]]] = defaultdict(list)
+    calls: dict[int, float] = {}
     for key, route in job.groups.routes.items():
         used = judged & (route.calls > 0)
         if used.sum() < ENOUGH_PERIODS or (crowded and not route.on_gpu) or not _shows_transfers(job, route):
@@ -85,13 +87,15 @@ def _excess_by_route(job: Job) -> dict[int, Floats]:
         if is_usual.sum() >= ENOUGH_PERIODS and usual_load[0]:
             places = len({hosts.get(rank) for rank in route.ranks})
             traffic = (load / np.maximum(usual_load, 1e-9)).max(axis=0) * steps * used
-            alike[route.is_message, len(route.ranks), places, usual_load.tobytes()].append((key, is_usual, traffic))
+            size, calls[key], largest = usual_load.ravel()
+            like = route.is_message, len(route.ranks), places, round(size / calls[key]), largest
+            alike[like].append((key, is_usual, traffic))
     excess = {}
     for members in alike.values():
         times = {key: (job.groups.routes[key].transfer / steps)[is_usual] for key, is_usual, _ in members}
-        elsewhere = sorted(float(np.median(each)) for each in times.values())[(len(members) - 1) // 2]
+        a_call = _norm(job, {key: float(np.median(each)) / calls[key] for key, each in times.items()})
         for key, is_usual, traffic in members:
-            usual = min(elsewhere, at_its_best(times[key]))
+            usual = min(a_call * calls[key], at_its_best(times[key]))
             lost = _over(times[key], np.full(len(times[key]), usual), len(job.groups.routes))
             if lost.any():
                 # A period with other traffic, such as a reduction for the log, is as slow as those around it.
@@ -99,6 +103,13 @@ def _excess_by_route(job: Job) -> dict[int, Floats]:
                 excess[key] = np.maximum(job.groups.routes[key].transfer - usual * traffic, 0) * (traffic > 0) * around
                 excess[key][is_usual] = lost * steps[is_usual]
     return excess
+
+
+def _norm(job: Job, times: dict[int, float]) -> float:
+    """The middling time of like routes. In a short pipeline or ring, one rank's link is in most of them."""
+    slow = [key for key, time in times.items() if time >= thresholds.SLOW_TRANSFER_TIMES * min(times.values()) > 0]
+    is_one_link = slow and len(set.intersection(*(job.groups.routes[key].ranks for key in slow))) == 1
+    return median_low(time for key, time in times.items() if not (is_one_link and key in slow))
 
 
 def _shows_transfers(job: Job, route: Route) -> bool:

@@ -217,7 +217,8 @@ def _usual_work(job: Job, row: int, late: Mask, change: Floats) -> Floats | None
         other, is_hidden = job.lanes[peer], np.append(job.overlapped, False)[lane.period]
         # Where one of them has longer transfers in a stretch, it did that much of its work behind them.
         behind = stretch_sums(other, other.transfer, lane) - stretch_sums(lane, lane.transfer, lane)
-        return stretch_sums(other, other.work, lane) + behind * is_hidden
+        on_peer: Floats = stretch_sums(other, other.work, lane) + behind * is_hidden
+        return on_peer
     # A step with kernels shows work that is hidden in one without, so like is compared with like where there is any.
     alike = past & (job.overlapped == (job.overlapped[late].mean() > thresholds.MOST))
     past = alike if alike.any() else past

@@ -48,7 +48,8 @@ def with_nccl(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     messages = calls.filter(_IS_MESSAGE).with_columns(pl.col("comm").fill_null(UNNAMED_NCCL))
     messages = kernels.drop("comm", "comm_size", "seq", "bytes", "peer").join(messages, on="id", maintain_order="left")
     others = nccl_exchanges(events, kernels.filter(pl.col("messages").ne_missing(True)))
-    return events.with_columns(filled), pl.concat([others, as_messages(blocking(messages), messages["call"])])
+    sides = as_messages(blocking(messages), messages["call"]).with_columns(fused=messages["id"].is_duplicated())
+    return events.with_columns(filled), pl.concat([others, sides])
 
 
 def rank_in_job(events: pl.DataFrame, otherwise: int | None) -> int | None:

@@ -13,7 +13,7 @@ import numpy as np
 from mpiprof.analysis.model.activity import Activity
 from mpiprof.analysis.model.matching import NEVER, Sides, ints
 from mpiprof.analysis.model.periods import Pieces
-from mpiprof.analysis.model.spans import Ints, Spans
+from mpiprof.analysis.model.spans import Ints, Mask, Spans
 from mpiprof.analysis.thresholds import JITTER_NS, MOST
 
 
@@ -53,15 +53,34 @@ def stream_of(rows: Ints, pieces: Pieces, sides: Sides, activity: Activity, grou
     stall = np.searchsorted(blocked.starts, end[holds]) - 1
     end[holds] = np.minimum(end[holds], blocked.ends[stall])
     stalls = Spans.of(blocked.starts[stall], end[holds])
-    needed = np.append(np.sort(end[holds]), -NEVER)
+    # One that only ended during another's stall was not needed by then.
+    begun_anew = np.setdiff1d(np.flatnonzero(sides.on_gpu), rows[is_queued], assume_unique=True)
+    goes_on = np.sort(np.concatenate([blocked.ends, sides.start[begun_anew], [-NEVER]]))
+    frees = holds & (goes_on[np.searchsorted(goes_on, end - JITTER_NS)] <= end + JITTER_NS)
     begun = np.minimum(np.maximum(sides.ready[rows], start), end)
     moving = Spans.of(begun, end)
     return Stream(
         rows=rows,
         after=np.where(follows, rows[before], -1),
         arrival=arrival,
-        needed=needed[np.searchsorted(needed, end)],
+        needed=_when_needed(end, frees, groups[rows], pieces.at(start)),
         transfer_ns=end - begun,
         in_doubt=pieces.period[pieces.at(start[in_doubt])],
         stalled=(moving & stalls) - activity.waiting,
     )
+
+
+def _when_needed(end: Ints, frees: Mask, group: Ints, piece: Ints) -> Ints:
+    """When one of its own group next let the GPU go on, or at the latest when any last did so in a step."""
+
+    def first_from(times: Ints, rows: Mask) -> Ints:
+        ordered = np.append(np.sort(times), -NEVER)
+        found: Ints = ordered[np.searchsorted(ordered, end[rows])]
+        return found
+
+    lasts = np.full(piece.max(initial=0) + 1, NEVER)
+    np.maximum.at(lasts, piece[frees], end[frees])
+    needed = first_from(lasts, np.ones_like(frees))
+    for rows in (group == each for each in np.unique(group[frees])):
+        needed[rows] = np.minimum(needed[rows], first_from(end[rows & frees], rows))
+    return needed

@@ -135,7 +135,7 @@ class Groups:
 
 
 def _in_batches(table: pl.DataFrame) -> pl.DataFrame:
-    """Operations that a GPU runs at once, as in an all-to-all, wait and transfer as one. One of them `leads` the rest."""
+    """Operations that a GPU runs at once, as in an all-to-all, wait and transfer as one. One `leads` the rest."""
     is_batched, stream = pl.col("fused") & pl.col("on_gpu"), ["comm", "collective", "fused", "on_gpu"]
     begins = (pl.col("start_ns") >= pl.col("end_ns").cum_max().shift()).fill_null(True) | ~is_batched
     table, batch = table.with_columns(batch=begins.cum_sum().over(stream)), [*stream, "batch"]
