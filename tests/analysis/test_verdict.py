@@ -361,3 +361,11 @@ def test_a_host_that_sleeps_where_another_does_not_may_only_be_waiting_for_its_g
     for rank in job.ranks:
         job.counter(rank, counter_names.GPU_USE, busy_percent)
     assert job.report(tmp_path).verdict_state == state
+
+
+def test_ranks_without_steps_are_said_to_lack_them(tmp_path):
+    job = training(4, 20)
+    job.events[3] = [event for event in job.events[3] if event["kind"] != "step"]
+    report = job.report(tmp_path)
+    assert report.verdict_state == "unknown" and "no steps to compare" in report.verdict
+    assert [gap.ranks for gap in report.coverage.gaps] == [[3]]

@@ -36,7 +36,9 @@ _CAUSES = {
 
 def find(job: Job) -> Iterator[Finding]:
     """By the own time of most ranks, so that neither a straggler nor a slow network passes for it."""
-    rows, judged = job.scope.rows, np.flatnonzero(job.scope.judged)
+    rows, hidden = job.scope.rows, job.scope.judged & job.overlapped
+    # Steps with kernels show work that the others hide behind their exchanges, so they are not compared with those.
+    judged = np.flatnonzero(hidden if hidden.sum() >= 2 * ENOUGH_PERIODS else job.scope.judged)
     if not job.has_pace or len(judged) < 2 * ENOUGH_PERIODS:
         return
     steps = np.maximum(job.times.steps[rows].max(axis=0), 1)[judged]
@@ -46,6 +48,7 @@ def find(job: Job) -> Iterator[Finding]:
     early = min(slice(tenth), slice(min(tenth, 4 * ENOUGH_PERIODS)), key=lambda part: float(np.median(length[part])))
     grown, usual_ns = own - np.median(own[:, early], axis=1, keepdims=True), np.median(length[early])
     growth = lower_median(grown)
+    growth = np.where(hidden[judged], np.minimum(growth, length - usual_ns), growth)  # or they only hide less
     slow = slow_stretch(growth, np.zeros(len(growth)), thresholds.STALL_SHARE * usual_ns, 1)
     if not slow.any() or slow[: ENOUGH_PERIODS // 2 + 1].any():
         return

@@ -28,7 +28,10 @@ def coverage_of(job: Job) -> Coverage:
         ranks = times.ranks[rows[(cells & loop).any(axis=1)]]
         blind.append((cells.any(axis=0) & loop, ranks.tolist(), reason))
 
-    if absent := sorted(set(range(manifest.size)) - set(everyone)):
+    others = [facts for facts in job.facts if job.has_steps and facts.events and not facts.info.steps]
+    if stepless := [facts.info.rank for facts in others if not facts.info.exit_code]:
+        blind.append((loop, stepless, "some ranks have no steps to compare; mark them with `with mpiprof.step():`"))
+    if absent := sorted(set(range(manifest.size)) - {*everyone, *stepless}):
         blind.append((loop, absent, "too little was recorded of some ranks"))
     if hidden := [part for part in manifest.disabled if part in PARTS_THAT_SHOW_WAITING]:
         blind.append((loop, everyone, f"--disable {','.join(hidden)} hides waiting"))

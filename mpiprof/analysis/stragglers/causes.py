@@ -49,7 +49,7 @@ class Suspect:
     def __init__(self, job: Job, delay: Delay) -> None:
         worst = int((delay.amount * delay.late).sum(axis=1).argmax())
         self.job, self.row, self.late = job, int(delay.rows[worst]), delay.late[worst] & ~np.array(delay.covered)
-        self._all_late = self.late
+        self._all_late, self._is_for_its_inputs = self.late, delay.is_for_its_inputs
         late_too = delay.rows[2 * (delay.late & self.late).sum(axis=1) > self.late.sum()]
         among = pricing.peers_of(job, delay.rows)
         peers = job.comparable(np.setdiff1d(among, late_too if len(late_too) < len(among) else self.row))
@@ -131,12 +131,13 @@ class Suspect:
             # Another stage's inputs and kernels say nothing of this one's, but its own usual steps do.
             size, usual_size = (float(times.input_size[self.row, periods].mean()) for periods in (self.late, past))
         # Attention's work grows with the square of its input.
-        if size > usual_size * (1 + MOST * delay / 2):
+        more = np.inf if self._is_for_its_inputs else 1 + MOST * delay / 2
+        if size > usual_size * more:
             ratio = round(size / max(usual_size, 1), 2)
             reason = f"Its GPU has more to compute: its model's inputs are {ratio} times the usual."
             return Cause("compute", reason, _SHARE_THE_WORK, {"input_size_ratio": ratio})
         dealt, usually_dealt = self._sums(times.dealt)
-        if not is_another_stage and dealt > usually_dealt * (1 + MOST * delay / 2) > 0:
+        if not is_another_stage and usually_dealt and dealt > usually_dealt * more:
             ratio = round(dealt / usually_dealt, 2)
             reason = f"Its GPU has more to compute: it is sent {ratio} times the usual data, as a popular expert is."
             remedy = "Balance what the ranks are sent: the router's load, or the placing of the experts."

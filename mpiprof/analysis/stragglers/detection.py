@@ -16,6 +16,7 @@ from mpiprof.analysis.model.spans import Floats, Ints
 from mpiprof.analysis.stragglers import pricing
 from mpiprof.analysis.stragglers.cpu_contention import is_schedulers_doing
 from mpiprof.analysis.stragglers.grouping import grouped
+from mpiprof.analysis.stragglers.input_sizes import slow_for_its_inputs
 from mpiprof.analysis.stragglers.lateness import (
     OCCASIONAL,
     ROTATING,
@@ -130,6 +131,9 @@ def _delays(job: Job) -> Iterator[Delay]:
     rows, own = job.scope.rows, job.own.copy()
     stages = [rows[job.stages[rows] == stage] for stage in np.unique(job.stages[rows])]
     for peers in stages:
+        if (slow := slow_for_its_inputs(job, peers)) and not is_schedulers_doing(job, slow):
+            own += pricing.cure(job, [slow])
+            yield slow
         for delay in _among(job, own[peers], [peers[[place]] for place in range(len(peers))]):
             own += pricing.cure(job, [delay])
             yield delay

@@ -30,6 +30,7 @@ class Delay:
     covered: Mask | bool = False  # periods in which another delay of the same rank hides its cause
     is_by_design: bool = False  # a stage always has that much more work than the others
     is_serial: bool = False  # not more work than the others have, but work that they all wait for
+    is_for_its_inputs: bool = False  # measured against its peers' whole work on inputs of the same size
     is_upper_bound: bool = False  # its peers' GPUs computed while they waited, and nothing shows for how long
 
     @property
@@ -94,7 +95,9 @@ def slow_stretch(times: Floats, usual: Floats, least: float, tries: int) -> Mask
     first, stop = _best_stretch(np.clip(excess, 0, 2 * edge) - edge)
 
     def differs(part: Floats) -> bool:
-        return bool(len(part) and (size - np.minimum(part, size + reach).mean()) * math.sqrt(len(part)) > 3 * spread)
+        if not len(part) or _typical(part) >= max(least, size / 4):  # A delay may be smaller in steps with less work.
+            return False
+        return bool((size - np.minimum(part, size + reach).mean()) * math.sqrt(len(part)) > 3 * spread)
 
     first, stop = first * differs(excess[:first]), stop if differs(excess[stop:]) else count
     stop -= bool(stop - first > 1 and excess[stop - 1] < size / 2 - 3 * spread)

@@ -60,6 +60,7 @@ def slow_transfers(job: Job) -> SlowTransfers | None:
 
 def _measured_saving(job: Job, late: Mask) -> float | None:
     """Without what stragglers added to those steps and not to the others."""
+    late = (late | np.append(False, late[:-1])) & job.scope.judged  # Other groups feel it in the next step.
     if (grown := pricing.measured_difference(job, late)) is None:
         return None
     added, steps = added_by_stragglers(job), np.maximum(job.times.steps.max(axis=0), 1)
@@ -143,6 +144,10 @@ def _excess_off_routes(job: Job, known: Floats) -> tuple[Floats, Floats]:
 
 
 def _over(times: Floats, usual: Floats, tries: int) -> Floats:
-    least = max((thresholds.SLOW_TRANSFER_TIMES - 1) * usual.min(), thresholds.JITTER_NS)
-    lost: Floats = np.maximum(times - usual, 0) * slow_stretch(times, usual, least, tries)
+    """The excess in one lasting stretch or, if that is much more, in all periods that are far above the noise."""
+    least, excess = max((thresholds.SLOW_TRANSFER_TIMES - 1) * usual.min(), thresholds.JITTER_NS), times - usual
+    spread = np.diff(np.quantile(excess, [0.1, 0.35]))[0]  # about a standard deviation, unless most are slow
+    steady, stands_out = slow_stretch(times, usual, least, tries), excess > max(least, thresholds.SPIKE_SIGMAS * spread)
+    recurs = stands_out.sum() >= ENOUGH_PERIODS and excess[stands_out & ~steady].sum() > excess[steady].sum() / 4
+    lost: Floats = excess.clip(0) * (stands_out if recurs else steady)
     return lost

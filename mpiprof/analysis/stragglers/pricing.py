@@ -14,7 +14,8 @@ from mpiprof.analysis.model.replay.lanes import ARRIVAL, Lane
 from mpiprof.analysis.model.replay.overlap import may_hide_work, profile, stretch_sums, true_share
 from mpiprof.analysis.model.spans import Floats, Ints, Mask, first_to_last
 from mpiprof.analysis.stragglers.cpu_contention import queued_in_transfers
-from mpiprof.analysis.stragglers.lateness import Delay, noise, on_average
+from mpiprof.analysis.stragglers.input_sizes import as_usual
+from mpiprof.analysis.stragglers.lateness import Delay, noise
 from mpiprof.analysis.thresholds import ENOUGH_PERIODS
 
 _CELLS_COMPARED = 20
@@ -109,7 +110,7 @@ def measured_difference(job: Job, late: Mask, besides: Floats | float = 0) -> fl
         span = first_to_last(late) & job.scope.judged
         if (usual & ~span).sum() >= ENOUGH_PERIODS:
             return max(float((length - (length - besides)[usual & ~span].mean())[span].sum()), 0)
-    return max(float((length - on_average(((length - besides) / np.maximum(steps, 1))[usual]) * steps)[late].sum()), 0)
+    return max(float((length - as_usual(job, (length - besides) / np.maximum(steps, 1), usual) * steps)[late].sum()), 0)
 
 
 def without_overlap(job: Job, delay: Delay, delays: list[Delay]) -> Delay:
@@ -119,7 +120,7 @@ def without_overlap(job: Job, delay: Delay, delays: list[Delay]) -> Delay:
     largest = delay.amount.max(axis=0)
     cells = _beside_peers(job, delay, np.flatnonzero(hidden & job.playable))
     is_queued = 2 * sum(may_hide_work(*cell) for cell in cells) >= len(cells)
-    if not largest[hidden].any() or not (is_queued or _peers_seem_to_work_less(job, delay)):
+    if delay.is_for_its_inputs or not largest[hidden].any() or not (is_queued or _peers_seem_to_work_less(job, delay)):
         return delay
     at_other_times = [other for other in delays if 2 * (other.periods & late).sum() <= late.sum()]
     besides = -cure(job, at_other_times).min(axis=0)
@@ -147,8 +148,8 @@ def _peers_seem_to_work_less(job: Job, delay: Delay) -> bool:
         return False
     steps = np.maximum(times.steps[peers], 1)
     own, kernels = (lower_median(part[peers] / steps) for part in (job.own, times.in_kernels))
-    known = (own[judged & job.overlapped & ~delay.periods], kernels[judged & ~job.overlapped])
-    lacking = max((on_average(each) for each in known if len(each)), default=0) - own[hidden].mean()
+    known = ((own, judged & job.overlapped & ~delay.periods), (kernels, judged & ~job.overlapped))
+    lacking = max(((as_usual(job, *each) - own)[hidden].mean() for each in known if each[1].any()), default=0)
     return bool(lacking > thresholds.MAY_BE_HIDDEN * (delay.amount.max(axis=0) / steps[0])[hidden].mean())
 
 

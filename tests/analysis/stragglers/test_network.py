@@ -12,9 +12,10 @@ PAIRS, ACROSS = ([0, 1], [2, 3]), ([0, 2], [1, 3])
 class OnGpus(Simulated):
     """Four ranks with steps of `work(rank, step)` and then `meet(job)`. A mebibyte takes a millisecond."""
 
-    def __init__(self, meet, slow_link=None, work=lambda rank, step: 20, first=FIRST):
+    def __init__(self, meet, slow_link=None, work=lambda rank, step: 20, first=FIRST, every=1):
         super().__init__(4)
-        self.slow_link, self.first, self.step_ends = slow_link, first, [[] for _ in self.ranks]
+        self.slow_link, self.first, self.every = slow_link, first, every
+        self.step_ends = [[] for _ in self.ranks]
         for step in range(1, STEPS + 1):
             with self.step():
                 self.begun = list(self.now)
@@ -31,7 +32,7 @@ class OnGpus(Simulated):
             ranks = {rank, *(peer for _, peer, _ in own)} - {None}
             ranks = sides.keys() if own[0][0] == "collective" else ranks
             received = (sum(size for role, _, size in sides[each] if role != "send") for each in ranks)
-            factor = 5 if self.slow_link in ranks and self.steps >= self.first else 1
+            factor = 5 if self.slow_link in ranks and self.steps >= self.first and self.steps % self.every == 0 else 1
             self.now[rank] = max(starts[each] for each in ranks) + max(received) * factor * MS // PART
             for place, (role, peer, size) in enumerate(own):
                 name, seq = (role.title(), number) if peer is not None else ("AllReduce", number * len(own) + place)
@@ -128,3 +129,12 @@ def test_a_link_that_was_always_slow_is_named_though_most_routes_have_it(tmp_pat
     [finding] = job.report(tmp_path).findings
     assert (finding.rank, finding.cause) == (2, "link")
     assert finding.cost_fraction == pytest.approx(saving_between(job, OnGpus(OnGpus.pass_round)), abs=0.015)
+
+
+@pytest.mark.parametrize("every", [2, 5])
+@pytest.mark.parametrize(("meet", "rank"), [(OnGpus.coalesced, None), (OnGpus.experts_and_replicas, 2)])
+def test_a_link_that_is_slow_now_and_then_is_found(tmp_path, meet, rank, every):
+    job = OnGpus(meet, slow_link=2, first=1, every=every)
+    [finding] = job.report(tmp_path).findings
+    assert (finding.rank, finding.evidence["every_steps"]) == (rank, every)
+    assert finding.cost_fraction == pytest.approx(saving_between(job, OnGpus(meet)), abs=0.015)

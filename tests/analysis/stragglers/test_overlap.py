@@ -164,3 +164,10 @@ def test_a_wait_that_the_window_shows_to_be_hidden_is_no_ground_for_doubt(tmp_pa
         for sides in job.exchanges:
             sides[-1]["enqueue_ns"] = begun
     assert (job.report(tmp_path).verdict_state == "clear") == is_clear
+
+
+def test_gpus_that_all_turn_slow_are_not_compared_with_the_window(tmp_path):
+    job, cured = (RingAttention(lambda rank, step, by=by: by if step > 18 else 1) for by in (1.2, 1))
+    [finding] = job.report(tmp_path).findings
+    assert (finding.kind, finding.evidence["since_step"]) == ("slowdown", 19)
+    assert finding.cost_fraction == pytest.approx(saving_between(job, cured), abs=0.01)
