@@ -12,11 +12,12 @@ from mpiprof.analysis.analyse import analyse
 from mpiprof.analysis.focus import focused
 from mpiprof.analysis.model.time_breakdown import TimeBreakdown
 from mpiprof.rundir.paths import MPI_JOURNAL, RunDir
+from mpiprof.trace import counter_names
 from mpiprof.trace.overview import SUMS, Overview
 from mpiprof.trace.store import open_run, write_rank
-from mpiprof.trace.tables import GAPS, conform
-from tests.analysis.simulated import found
-from tests.analysis.step_graphs import Plan, Played, drawn, true_saving
+from mpiprof.trace.tables import GAPS, INPUT, conform
+from tests.analysis.simulated import MS, Simulated, found, gpu_training
+from tests.analysis.step_graphs import Plan, Played, drawn, saving_between, true_saving
 from tests.rigs.runs import stored_run
 
 
@@ -103,3 +104,37 @@ def test_a_large_job_whose_link_was_always_slow_is_not_clear(tmp_path):
 def test_launches_whose_operations_were_dropped_leave_the_steps_covered(tmp_path, most_ranks):
     report = without_its_middle(Played(Plan(on_gpu=True)), tmp_path, most_ranks)
     assert (report.verdict_state, report.coverage.fraction) == ("clear", 1)
+
+
+def far_ahead(slow_from):
+    """Hosts launch a step in 1 ms, and wait for their GPUs after every tenth."""
+    job, host = Simulated(4), 0
+    job.plan, job.step_ends = Plan(on_gpu=True), [[] for _ in job.ranks]
+    for step in range(1, 61):
+        job.everyone(30)
+        job.collective(12 if step >= slow_from else 2, name="AllReduce", kind="nccl")
+        start, host = host, host + MS if step % 10 else job.now[0]
+        for rank in job.ranks:
+            job.events[rank][-1]["enqueue_ns"] = job.exchanges[rank][-1]["enqueue_ns"] = start + 1
+            job.event(rank, "step", "step", start, host, step=step)
+            job.step_ends[rank].append(job.now[rank])
+    return job
+
+
+@pytest.mark.parametrize("read", [as_a_large_job, without_its_middle])
+def test_a_host_that_waits_for_its_gpu_to_catch_up_is_no_stall(tmp_path, read):
+    assert not found(read(far_ahead(99), tmp_path), "stall")
+
+
+def test_a_large_job_has_the_steps_of_its_gpus(tmp_path):
+    [finding] = as_a_large_job(far_ahead(31), tmp_path).findings
+    assert (finding.kind, finding.evidence["since_step"]) == ("slow_network", 31)
+    assert finding.cost_fraction == pytest.approx(saving_between(far_ahead(31), far_ahead(99)), abs=0.02)
+
+
+@pytest.mark.parametrize(("busy_percent", "costs"), [(50, [pytest.approx(0.5, abs=0.02)]), (100, [])])
+def test_a_large_job_is_input_bound_as_far_as_its_gpus_idle(tmp_path, busy_percent, costs):
+    job = gpu_training(4, 40, after=lambda job, step: [job.own(rank, 30, INPUT) for rank in job.ranks])
+    for rank in job.ranks:
+        job.counter(rank, counter_names.GPU_USE, busy_percent)
+    assert [finding.cost_fraction for finding in found(as_a_large_job(job, tmp_path), "input_bound")] == costs

@@ -94,8 +94,10 @@ def _unnamed(job: Job, known: Floats) -> Iterator[Finding]:
     stalled = affected(job, grown[:, late[judged]].sum(axis=1))
     growth = growth_of(job, int(stalled[0]), late, judged & ~late, float(lost.sum()))
     cause = growth.cause if growth.cause in _CAUSES else "unknown"
-    # Without steps, the long rounds may be the very work that the program is for.
-    if not job.has_steps and growth.cause in ("compute", "gpu_slow", "unknown"):
+    # Without steps, the long rounds may be the very work that the program is for. In a summary, a long step may be a
+    # host that waits for its GPU to catch up.
+    is_summary = (job.times.calls_lost & job.times.on_gpu)[:, late].any()
+    if (is_summary or not job.has_steps) and growth.cause in ("compute", "gpu_slow", "unknown"):
         return
     is_regular = interval_of([first for first, _ in job.steps_in(np.flatnonzero(late))])
     # Whatever else a machine does stops a job briefly too.

@@ -7,11 +7,11 @@ import polars as pl
 
 from mpiprof.analysis.model.events import Events
 from mpiprof.analysis.model.job import Job, RankFacts, facts_of
-from mpiprof.analysis.model.matching import Matcher
+from mpiprof.analysis.model.matching import NEVER, Matcher, Sides, ints
 from mpiprof.analysis.model.periods import Pieces, StepPeriods
 from mpiprof.analysis.model.resources import Resources
 from mpiprof.analysis.model.scope import scope_of
-from mpiprof.analysis.model.spans import Spans
+from mpiprof.analysis.model.spans import Floats, Spans
 from mpiprof.analysis.model.statistics.call_sites import CallSites
 from mpiprof.analysis.model.statistics.groups import Groups
 from mpiprof.analysis.model.statistics.phases import Phases, phases_of
@@ -48,6 +48,7 @@ def read_large_job(run: StoredRun, overview: Overview) -> Job:
         in_steps = exchanges.select("step", "collective").drop_nulls()  # Weights may be dealt out once.
         has_messages |= 2 * in_steps.filter(~pl.col("collective"))["step"].n_unique() > in_steps["step"].n_unique()
         times.enter_resources(row, resources)
+        times.enter_gpu_steps(_gpu_steps(sides, periods))
         totals.add(info.rank, events)
         call_sites.add(events, sides, has_exact="call_sites" in info.tables)
         facts[row] = facts_of(info, events, sides, pieces, resources, phases_of(events, pieces, pieces, True), False)
@@ -62,6 +63,17 @@ def read_large_job(run: StoredRun, overview: Overview) -> Job:
     return Job(
         run, facts, periods, times, scope, totals, *parts, stages, [], np.zeros(periods.count, bool), has_messages
     )
+
+
+def _gpu_steps(sides: Sides, periods: StepPeriods) -> Floats:
+    """Each period's length on this rank's GPU, or NaN. The summaries have the hosts', which may be far ahead."""
+    steps, ends = ints(sides.table["step"]), np.full(periods.count, np.nan)
+    rows = (sides.table["kind"] == "nccl").to_numpy() & (sides.end != NEVER) & (steps >= periods.numbers[0])
+    period = periods.period_of(steps[rows])
+    np.fmax.at(ends, period, sides.end[rows])
+    counts = np.bincount(period, minlength=periods.count)
+    ends[(np.append(counts[1:], 0) == 0) & (counts < np.roll(counts, 1))] = np.nan  # The records stop in its middle.
+    return np.diff(ends, prepend=np.nan)
 
 
 def _pieces(times: TimeBreakdown, row: int) -> Pieces:

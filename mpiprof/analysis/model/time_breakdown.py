@@ -230,6 +230,12 @@ class TimeBreakdown:
         self.blocked = np.maximum(blocked, sums["gpu_comm_ns"]) + self.profiler
         self.input_size = sums["input_size"]
 
+    def enter_gpu_steps(self, length: Floats) -> None:
+        """One GPU's stand for all, since they keep in step."""
+        known = length > 0
+        self.total[:, known] = (self.total - self.length)[:, known].clip(-length[known]) + length[known]
+        self.length[:, known] = length[known]
+
     def split_summarised(self) -> None:
         """A summary has only the time blocked. The rank with the least of it was transferring, and the rest waited."""
         lost = (self.calls_lost & ~self.unseen).any(axis=0)
@@ -241,7 +247,10 @@ class TimeBreakdown:
         left = self.total[:, lost] - blocked
         self.gpu_compute[:, lost] = 0
         self.other[:, lost] = np.minimum((self.profiler + self.collecting)[:, lost], left)
-        self.input[:, lost] = np.minimum(self.fetching[:, lost] * ~self.on_gpu[:, lost], left - self.other[:, lost])
+        # A GPU loses no more by its host's input than it stands idle. Only some ranks' samples may have been read.
+        idle = np.nan_to_num(1 - np.fmax.reduce(self.gpu_use[:, lost], axis=0, initial=np.nan)) * self.length[:, lost]
+        fetching = np.minimum(self.fetching[:, lost], np.where(self.on_gpu[:, lost], idle, np.inf))
+        self.input[:, lost] = np.minimum(fetching, left - self.other[:, lost])
 
     def _as_on_gpus(self, periods: Mask) -> None:
         """A summary has its host's length, and a host runs ahead by turns. The GPUs keep in step with each other, and
@@ -249,9 +258,9 @@ class TimeBreakdown:
         if periods.any():
             least = np.cumsum((self.blocked - self.profiler)[:, periods].max(axis=0))
             lead = np.cumsum(np.median(self.length[:, periods], axis=0)) - least
-            length = np.diff(least + np.maximum.accumulate(lead.clip(0)), prepend=0)
-            self.total[:, periods] = (self.total - self.length)[:, periods] + length
-            self.length[:, periods] = length
+            length = np.zeros(self.periods)
+            length[periods] = np.diff(least + np.maximum.accumulate(lead.clip(0)), prepend=0)
+            self.enter_gpu_steps(length)
 
 
 def _enter_bounds(start: Ints, stop: Ints, pieces: Pieces) -> None:
