@@ -21,7 +21,10 @@ pytestmark = pytest.mark.slow
 
 
 def training(directory, framework, *options, python=()):
-    return started(directory, *options, *python, JOBS / "training.py", framework, directory)
+    # A busy machine slows the job, and that finding would open a window that no test asked for.
+    return started(
+        directory, "--disable", "live-windows", *options, *python, JOBS / "training.py", framework, directory
+    )
 
 
 def order(job, name):
