@@ -6,11 +6,9 @@ from collections.abc import Iterator
 
 from mpiprof.analysis.findings.straggler import when, who
 from mpiprof.analysis.model.job import Job
-from mpiprof.analysis.model.spans import first_to_last
 from mpiprof.analysis.report import SLOW_NETWORK, STRAGGLER, Finding
-from mpiprof.analysis.stragglers.lateness import OCCASIONAL, STEADY
+from mpiprof.analysis.stragglers.lateness import STEADY, pattern_of
 from mpiprof.analysis.stragglers.network import slow_transfers
-from mpiprof.analysis.thresholds import CLEAR_COVERAGE
 from mpiprof.text import formats, wording
 
 _NAMED, _LISTED = 3, 100
@@ -24,8 +22,8 @@ _UNTIMED = "These transfers are not timed one by one, so mpiprof cannot tell whi
 def find(job: Job) -> Iterator[Finding]:
     if not (slow := slow_transfers(job)):
         return
-    is_steady = slow.late.sum() >= CLEAR_COVERAGE * (first_to_last(slow.late) & job.scope.judged).sum()
-    words, timing = when(job, slow.late, is_steady)
+    pattern = pattern_of(slow.late, job.scope.judged)
+    words, timing = when(job, slow.late, pattern == STEADY)
     delay_ns = (slow.delay_ns if slow.saving_ns is None else slow.saving_ns) / timing.get("steps_affected", 1)
     cost = None if slow.saving_ns is None else job.share(slow.saving_ns, job.scope.judged)
     price = "" if cost is None else f", {'up to ' * slow.is_upper_bound}{cost:.0%} of {job.basis}"
@@ -37,7 +35,7 @@ def find(job: Job) -> Iterator[Finding]:
     evidence |= {"delay_ns": round(delay_ns), "cost_is_upper_bound": slow.is_upper_bound}
     common = set(job.run.ranks).intersection(*(route.ranks for route in slow.routes))
     if len(common) == 1 and len(groups) > 1:
-        rank, pattern = common.pop(), STEADY if is_steady else OCCASIONAL
+        rank = common.pop()
         yield Finding(
             kind=STRAGGLER,
             rank=rank,

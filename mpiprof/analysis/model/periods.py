@@ -209,7 +209,7 @@ def step_periods(run: StoredRun) -> StepPeriods | None:
         rows = run.scan("steps", stepping).select("step", "count").unique().collect(engine="streaming")
         firsts = ints(rows["step"])
         inside = Spans.of(2 * firsts + 1, 2 * (firsts + ints(rows["count"])) - 1)
-        numbers = np.unique(firsts[inside.within(2 * firsts, 2 * firsts + 1) == 0])
+        numbers = np.unique(firsts[~inside.holds(2 * firsts)])
     else:
         steps = run.scan("events", stepping).filter(pl.col("kind") == "step").select(pl.col("step").drop_nulls())
         numbers = np.sort(ints(steps.unique().collect(engine="streaming")["step"]))

@@ -13,7 +13,7 @@ import numpy as np
 
 from mpiprof.analysis import thresholds
 from mpiprof.analysis.model.blame import lower_median
-from mpiprof.analysis.model.spans import Floats, Ints, Mask
+from mpiprof.analysis.model.spans import Floats, Ints, Mask, first_to_last
 from mpiprof.analysis.thresholds import ENOUGH_PERIODS
 
 STEADY, OCCASIONAL, ROTATING = "steady", "occasional", "rotating"
@@ -151,6 +151,11 @@ def uneven_steps(own: Floats, length: Floats) -> list[Delay]:
         return []
     amount = varying - varying.min(axis=0)
     return [Delay(ROTATING, np.arange(len(own)), amount > amount.mean(axis=0), amount, is_uneven=True)]
+
+
+def pattern_of(late: Mask, judged: Mask) -> str:
+    """Steady if nearly all judged periods from the first late one to the last are late."""
+    return STEADY if late.sum() >= thresholds.CLEAR_COVERAGE * (first_to_last(late) & judged).sum() else OCCASIONAL
 
 
 def at_its_best(times: Floats) -> float:

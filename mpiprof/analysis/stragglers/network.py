@@ -32,11 +32,11 @@ class SlowTransfers:
 def slow_transfers(job: Job) -> SlowTransfers | None:
     excess = _excess_by_route(job)
     known = np.max([np.zeros(job.times.periods), *excess.values()], axis=0)
-    blocked, summarised = _excess_off_routes(job, known)
-    if not excess and not summarised.any():
+    blocked, off_routes = _excess_off_routes(job, known)
+    if not excess and not off_routes.any():
         return None
     routes = {key: job.groups.routes[key] for key in excess}
-    most = np.where(known > 0, known, summarised)
+    most = np.where(known > 0, known, off_routes)
     late = most > 0
     measured, shown = _measured_saving(job, late), job.playable & late & ~job.overlapped
     periods = shown if shown.any() else job.playable & late
@@ -51,7 +51,7 @@ def slow_transfers(job: Job) -> SlowTransfers | None:
     least = thresholds.LEAST_SAVING if on_gpu else thresholds.STEADY_WAIT_SHARE
     if job.share(most.sum() if saving is None else saving, job.scope.judged) < least:
         return None
-    transfers = [(routes[key].transfer, lost) for key, lost in excess.items()] or [(blocked, summarised)]
+    transfers = [(routes[key].transfer, lost) for key, lost in excess.items()] or [(blocked, off_routes)]
     transfer, lost = max(transfers, key=lambda each: each[1].sum())
     slower = float(transfer[lost > 0].sum() / max((transfer - lost)[lost > 0].sum(), 1))
     is_upper_bound = measured is None and not shown.any()

@@ -118,9 +118,11 @@ def without_overlap(job: Job, delay: Delay, delays: list[Delay]) -> Delay:
     late, steps = delay.periods, np.maximum(job.times.steps[delay.rows].max(axis=0), 1)
     hidden, shown = late & job.overlapped, late & ~job.overlapped
     largest = delay.amount.max(axis=0)
+    if delay.is_for_its_inputs or not largest[hidden].any():
+        return delay
     cells = _beside_peers(job, delay, np.flatnonzero(hidden & job.playable))
     is_queued = 2 * sum(may_hide_work(*cell) for cell in cells) >= len(cells)
-    if delay.is_for_its_inputs or not largest[hidden].any() or not (is_queued or _peers_seem_to_work_less(job, delay)):
+    if not (is_queued or _peers_seem_to_work_less(job, delay)):
         return delay
     at_other_times = [other for other in delays if 2 * (other.periods & late).sum() <= late.sum()]
     besides = -cure(job, at_other_times).min(axis=0)
@@ -212,7 +214,8 @@ def _usual_work(job: Job, row: int, late: Mask, change: Floats) -> Floats | None
     peers = [peer for peer in peers_of(job, np.array([row])) if job.stages[peer] == job.stages[row]]
     peers = [peer for peer in peers if (change[peer, late] >= 0).all()]
     if peers and not job.may_have_stages:
-        peers.sort(key=lambda peer: -job.own[peer, late & job.overlapped].sum())  # Least is hidden where most shows.
+        shown = job.own[:, late & job.overlapped].sum(axis=1)
+        peers.sort(key=lambda peer: -shown[peer])  # Least is hidden where most shows.
         # Stretches are compared by their number, so the peer should have as many exchanges.
         peer = min(peers[:_CELLS_COMPARED], key=lambda peer: abs(_arrivals(job.lanes[peer]) - _arrivals(lane)))
         other, is_hidden = job.lanes[peer], np.append(job.overlapped, False)[lane.period]

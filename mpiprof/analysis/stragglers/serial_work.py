@@ -8,7 +8,7 @@ from mpiprof.analysis import thresholds
 from mpiprof.analysis.model.job import Job
 from mpiprof.analysis.model.spans import first_to_last
 from mpiprof.analysis.stragglers import pricing
-from mpiprof.analysis.stragglers.lateness import OCCASIONAL, STEADY, Delay
+from mpiprof.analysis.stragglers.lateness import STEADY, Delay, pattern_of
 
 
 def serial_work(job: Job) -> Delay | None:
@@ -27,8 +27,8 @@ def serial_work(job: Job) -> Delay | None:
         return None
     own = job.own[first] * judged
     late = own >= thresholds.MOST * np.average(own, weights=own)  # the periods that hold its work
-    span = judged & first_to_last(late)
-    pattern, late = (STEADY, span) if late.sum() >= thresholds.CLEAR_COVERAGE * span.sum() else (OCCASIONAL, late)
+    if (pattern := pattern_of(late, judged)) == STEADY:
+        late = judged & first_to_last(late)
     return Delay(pattern, np.array([first]), late[None], (own * late)[None], is_serial=True)
 
 

@@ -77,9 +77,9 @@ def _gates(rows: Ints, sides: Sides, activity: Activity, one_sided: Mask) -> tup
     stops |= activity.blocks[rows] & table["collective"].to_numpy() & ~one_sided
     gate = np.maximum(ready, begin)
     # What ended behind a compute kernel held nothing up before the GPU next stood still.
-    hidden = activity.gpu_compute.within(sides.end[rows] - 1, sides.end[rows]) > 0
+    hidden = activity.gpu_compute.holds(sides.end[rows] - 1)
     next_stop = np.append(activity.blocked.starts, -NEVER)[np.searchsorted(activity.blocked.starts, sides.end[rows])]
-    return stops, np.where(hidden & (activity.blocked.within(gate, gate + 1) == 0), next_stop, gate)
+    return stops, np.where(hidden & ~activity.blocked.holds(gate), next_stop, gate)
 
 
 def lane_of(rank: int, pieces: Pieces, sample: Mask, sides: Sides, activity: Activity, groups: Ints) -> Lane:

@@ -55,7 +55,7 @@ def phases_of(events: Events, pieces: Pieces, shown: Pieces, has_steps: bool) ->
     # A step that hung, or in which the job failed, is no training.
     starts, ends = pieces.start[pieces.finished], pieces.end[pieces.finished]
     steps = Spans.of(starts[1:], ends[1:]) - checkpoint - evaluation
-    inside = samples.filter(steps.within(start, start + 1) > 0, pl.col("phase").ne_missing(stacks.OWN))
+    inside = samples.filter(steps.holds(start), pl.col("phase").ne_missing(stacks.OWN))
     loop = slice(None) if has_steps or len(starts) < 3 else slice(1, -1)
     lasts = np.maximum(ends, shown.end[pieces.finished])
     return Phases(

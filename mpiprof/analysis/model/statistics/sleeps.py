@@ -30,7 +30,7 @@ def sleeps_of(
     samples = samples.filter(pl.col("start_ns").is_between(*loop_ns), pl.col("phase").ne_missing(stacks.OWN))
     start = ints(samples["start_ns"])
     spans = (activity.unlaunched if on_gpu else Spans.of(start, start + 1)) - activity.host_blocked
-    asleep = samples.filter(spans.within(start, start + 1) > 0, running=False).drop_nulls("function")
+    asleep = samples.filter(spans.holds(start), running=False).drop_nulls("function")
     lines = asleep.group_by(Frame._fields).agg(pl.col("dur_ns").sum()).top_k(_MOST_LINES, by="dur_ns")
     whole_ns = int(samples["dur_ns"].sum())
     shares = {Frame(*line): time / whole_ns for *line, time in lines.iter_rows()}
